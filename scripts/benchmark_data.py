@@ -1,0 +1,47 @@
+"""The public benchmark sets as dense float32 arrays, with their reference settings."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+
+FASHION_FOLDER = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
+LARGE = {
+    "fashion": {"C": 10, "gamma": "scale"},
+    "covtype-93k": {"C": 32, "gamma": 8},
+    "cod-rna": {"C": 8, "gamma": 0.125},
+    "ijcnn1": {"C": 32, "gamma": 2},
+    "a9a": {"C": 1, "gamma": 0.05},
+    "letter": {"C": 16, "gamma": 4},
+}
+SMALL = {"usps": {"C": 10, "gamma": "scale"}, "satimage": {"C": 4, "gamma": 2}}
+
+
+def load_fashion(folder=FASHION_FOLDER):
+    """x_train, y_train, x_test, y_test, with pixels in [0, 1]."""
+
+    def read(name, header):
+        return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
+
+    arrays = []
+    for split in ("train", "t10k"):
+        images = read(f"{split}-images-idx3-ubyte.gz", 16).reshape(-1, 784)
+        labels = read(f"{split}-labels-idx1-ubyte.gz", 8)
+        arrays += [images.astype(np.float32) / 255, labels.astype(np.int64)]
+    return arrays
+
+
+def load(name, folder, sparse=False):
+    """x_train, y_train, x_test, y_test of a set that has train.svm.gz and test.svm.gz."""
+    if name == "fashion":
+        return load_fashion()
+    from sklearn.datasets import load_svmlight_files
+
+    files = [Path(folder) / name / f"{split}.svm.gz" for split in ("train", "test")]
+    x, y, x_test, y_test = load_svmlight_files(files, dtype=np.float32, zero_based=False)
+    if not sparse:
+        x, x_test = x.toarray(), x_test.toarray()
+    if name == "cod-rna":
+        mean, deviation = x.mean(0), x.std(0)
+        x, x_test = (x - mean) / deviation, (x_test - mean) / deviation
+    return x, y.astype(np.int64), x_test, y_test.astype(np.int64)

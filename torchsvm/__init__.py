@@ -1,0 +1,35 @@
+"""Support vector machines as PyTorch modules.
+
+Names load on first use, so a head user never pays for Lightning or scikit-learn.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "LaplacianKernel": "nn.kernels",
+    "LinearKernel": "nn.kernels",
+    "PolynomialKernel": "nn.kernels",
+    "RBFKernel": "nn.kernels",
+    "SigmoidKernel": "nn.kernels",
+    "NystromFeatures": "nn.features",
+    "RandomFourierFeatures": "nn.features",
+    "SVMHead": "nn.head",
+    "HingeLoss": "nn.loss",
+    "replace_head": "nn.replace",
+}
+__all__ = [*_HOMES, "functional"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("functional", "nn"):
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Kernels, feature maps, heads and losses as modules."""
