@@ -1,0 +1,145 @@
+"""Hinge losses behind the calling convention of ``cross_entropy``."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from torchsvm.functional import losses
+from torchsvm.functional.soft_targets import hinge_losses_by_label
+from torchsvm.functional.strategies import Strategy
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def hinge_loss(
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    sample_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    strategy: Strategy | None = None,
+    squared: bool = False,
+    margin: float | None = None,
+) -> Tensor:
+    """The function under `HingeLoss`, which describes the arguments.
+
+    With ``strategy="ovo"`` the scores are pair scores.
+
+    >>> hinge_loss(torch.tensor([[0.5, 0.0], [9.0, 9.0]]), torch.tensor([0, -100]), strategy="ova")
+    tensor(1.5000)
+    """
+    check_options(reduction, label_smoothing, strategy, margin)
+    strategy = resolve_strategy(strategy, squared)
+    if margin is None:
+        margin = losses.DAMPED_MARGIN if strategy is None else 1.0
+    class_dim = 0 if scores.ndim == 1 else 1
+    classes = losses.count_classes(scores.shape[class_dim], strategy)
+    _check_shapes(scores, target, class_dim, classes, weight, sample_weight)
+    scores = scores.movedim(class_dim, -1)
+    row_shape = scores.shape[:-1]
+    scores = scores.flatten(0, -2) if class_dim else scores[None]
+    dtype = torch.promote_types(scores.dtype, torch.float32)
+
+    if target.is_floating_point():
+        shares = target.movedim(class_dim, -1).reshape(-1, classes).to(dtype)
+        counted = torch.ones_like(shares[:, 0], dtype=torch.bool)
+    else:
+        labels = target.reshape(-1).long()
+        counted = labels != ignore_index
+        labels = labels * counted
+        _check_labels(labels, classes)
+        shares = None
+        if label_smoothing:
+            shares = (labels[:, None] == torch.arange(classes, device=labels.device)).to(dtype)
+
+    if shares is None:
+        row_weights = counted.to(dtype) if weight is None else weight.to(dtype)[labels]
+        rows = row_weights * _hard_losses(scores, labels, strategy, squared, margin)
+    else:
+        shares = shares * (1 - label_smoothing) + label_smoothing / classes
+        shares = shares if weight is None else shares * weight.to(dtype)
+        row_weights = shares.sum(1)
+        rows = (shares * _losses_by_label(scores.to(dtype), strategy, squared, margin)).sum(1)
+
+    rows, row_weights = rows.where(counted, 0.0), row_weights * counted
+    if sample_weight is not None:
+        sample_weight = sample_weight.reshape(-1).to(dtype)
+        rows, row_weights = rows * sample_weight, row_weights * sample_weight
+    if reduction == "none":
+        return rows.reshape(row_shape)
+    if reduction == "sum":
+        return rows.sum()
+    total = row_weights.sum()
+    return rows.sum() / total.where(total != 0, 1.0)
+
+
+def resolve_strategy(strategy: Strategy | None, squared: bool) -> Strategy | None:
+    """``squared=True`` alone means Tang's L2-SVM, which is one-vs-all."""
+    return "ova" if squared and strategy is None else strategy
+
+
+def check_options(
+    reduction: str, label_smoothing: float, strategy: str | None, margin: float | None
+) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing!r}")
+    if margin is not None and not 0 < margin < math.inf:
+        raise ValueError(f"margin must be positive, got {margin!r}")
+    if strategy is not None:
+        losses.check_strategy(strategy)
+
+
+def _hard_losses(
+    scores: Tensor, labels: Tensor, strategy: Strategy | None, squared: bool, margin: float
+) -> Tensor:
+    if strategy is None:
+        return losses.damped_hinge_losses(scores, labels, margin)
+    return losses.hinge_losses(scores, labels, strategy, squared, margin)
+
+
+def _losses_by_label(
+    scores: Tensor, strategy: Strategy | None, squared: bool, margin: float
+) -> Tensor:
+    if strategy is None:
+        return losses.damp(hinge_losses_by_label(scores, "weston_watkins", True, margin), margin)
+    return hinge_losses_by_label(scores, strategy, squared, margin)
+
+
+def _check_shapes(
+    scores: Tensor,
+    target: Tensor,
+    class_dim: int,
+    classes: int,
+    weight: Tensor | None,
+    sample_weight: Tensor | None,
+) -> None:
+    before, after = tuple(scores.shape[:class_dim]), tuple(scores.shape[class_dim + 1 :])
+    rows, soft = (*before, *after), (*before, classes, *after)
+    if target.shape != (soft if target.is_floating_point() else rows):
+        raise ValueError(
+            f"scores of shape {tuple(scores.shape)}, with classes in dimension {class_dim}, need "
+            f"integer labels of shape {rows} or probabilities of shape {soft}, "
+            f"got {target.dtype} of shape {tuple(target.shape)}"
+        )
+    if weight is not None and weight.shape != (classes,):
+        raise ValueError(f"weight must have shape ({classes},), got {tuple(weight.shape)}")
+    if sample_weight is not None and sample_weight.shape != rows:
+        raise ValueError(f"sample_weight must have shape {rows}, got {tuple(sample_weight.shape)}")
+
+
+def _check_labels(labels: Tensor, classes: int) -> None:
+    wrong = (labels < 0) | (labels >= classes)
+    if torch.compiler.is_compiling():  # a graph cannot read the label back to name it
+        torch._assert_async(~wrong.any(), "a label is outside the range of the classes")
+    elif not labels.is_meta and wrong.any():
+        raise ValueError(
+            f"label {labels[wrong][0].item()} is out of range: "
+            f"{classes} classes have labels 0 to {classes - 1}"
+        )

@@ -1,0 +1,58 @@
+"""Where a stream of batches lies, and how widely it spreads."""
+
+import torch
+from torch import Tensor, nn
+
+from torchsvm.functional.precision import at_least_float32
+from torchsvm.nn.kernels import Device, GammaKernel
+
+MOMENTUM = 0.1
+
+
+class RunningMoments(nn.Module):
+    """Running mean of each feature and variance of all entries, kept as BatchNorm keeps its own.
+
+    The first batch sets them in either mode, so a module that starts in eval mode is usable. The
+    first training batch sets them afresh, and later training batches move them.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    steps: Tensor
+    is_set: Tensor
+
+    def __init__(self, features: int, device: Device, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(features, device=device, dtype=dtype))
+        self.register_buffer("variance", torch.ones((), device=device, dtype=dtype))
+        self.register_buffer("steps", torch.tensor(0, device=device))
+        self.register_buffer("is_set", torch.tensor(False, device=device))
+
+    def wants(self, x: Tensor) -> bool:
+        """Whether to show this batch to `update`. Compiled inference never changes state."""
+        if x.is_meta or x.numel() == 0:
+            return False
+        return self.training or not (torch.compiler.is_compiling() or bool(self.is_set))
+
+    @torch.no_grad()
+    def update(self, rows: Tensor, enabled: Tensor) -> Tensor:
+        """Take in a batch and say whether it counted. Constant or non-finite batches do not."""
+        variance = (rows - rows.mean()).square().mean()
+        counts = enabled & variance.isfinite() & (rows.amax() > rows.amin())
+        rate = (1 / (self.steps + 1)).clamp_min(MOMENTUM)
+        for running, batch in ((self.mean, rows.mean(0)), (self.variance, variance)):
+            running.copy_(torch.where(counts, (1 - rate) * running + rate * batch, running))
+        self.is_set.logical_or_(counts)
+        if self.training:
+            self.steps.add_(counts.long())
+        return counts
+
+    @torch.no_grad()
+    def set_gamma(self, kernel: GammaKernel, when: Tensor) -> None:
+        """Apply the kernel's rule to these moments. A learned gamma only takes its start so."""
+        if isinstance(kernel.log_gamma, nn.Parameter):
+            when = when & (self.steps <= 1)
+
+        by_rule = kernel.gamma_by_rule(len(self.mean), at_least_float32(self.variance)).log()
+        kernel.log_gamma.copy_(torch.where(when, by_rule, kernel.log_gamma))
+        kernel.is_set.logical_or_(when)
