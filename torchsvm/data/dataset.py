@@ -1,0 +1,106 @@
+"""Labelled rows with random access, wherever they are kept."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+Matrix = np.ndarray | sparse.csr_array
+CACHED_VALUES = 1 << 17  # a block of this many float64 values stays in the CPU's cache
+
+
+class Batch(NamedTuple):
+    """Encoded rows `x`, their int64 class indices `y`, and their weights if they have any."""
+
+    x: Matrix
+    y: Any  # an array, or None in a stream without labels
+    weight: np.ndarray | None = None
+
+
+class Dataset(ABC):
+    """Encoded rows. Every batch is a writable, C-contiguous copy unless stated otherwise."""
+
+    num_features: int
+    num_classes: int
+    is_sparse: bool
+    nbytes: int  # of all encoded rows, were they in memory
+    on_disk = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, indices: np.ndarray) -> Batch:
+        """The rows at `indices`, in that order."""
+
+    def load(self) -> Batch:
+        """All rows at once."""
+        return self.take(np.arange(len(self)))
+
+    def blocks(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
+        """This rank's consecutive share of the rows, in order, `size` at a time."""
+        first, stop = (len(self) * edge // world_size for edge in (rank, rank + 1))
+        for start in range(first, stop, size):
+            yield self.take(np.arange(start, min(start + size, stop)))
+
+    @cached_property
+    def class_counts(self) -> np.ndarray:
+        """Rows in each class. Rows of an unknown class (-1) count nowhere."""
+        counts = np.zeros(self.num_classes, np.int64)
+        for _, y, _ in self._small_blocks():
+            counts += np.bincount(y[y >= 0], minlength=self.num_classes)
+        return counts
+
+    @cached_property
+    def variance(self) -> float:
+        """The variance of all entries of `x`, each weighted like its row."""
+        # Measuring from a typical value avoids cancellation; sparse data sits at zero already.
+        centre = 0.0 if self.is_sparse else float(self.take(np.arange(1)).x.mean())
+        count = total = squares = 0.0
+        for x, y, weight in self._small_blocks():
+            values = np.subtract(x.data if sparse.issparse(x) else x, centre, dtype=np.float64)
+            weighted = values
+            if weight is not None:
+                lengths = np.diff(x.indptr) if isinstance(x, sparse.csr_array) else None
+                weighted = values * (weight[:, None] if lengths is None else weight.repeat(lengths))
+            count += self.num_features * (len(y) if weight is None else float(weight.sum()))
+            total += float(weighted.sum())
+            squares += float(np.einsum("i,i", weighted.ravel(), values.ravel()))
+        return max(squares / count - (total / count) ** 2, 0.0) if count else 0.0
+
+    def _small_blocks(self) -> Iterator[Batch]:
+        return self.blocks(max(1, 4 * CACHED_VALUES * len(self) // max(self.nbytes, 1)))
+
+
+class ArrayDataset(Dataset):
+    """Rows in memory. A float32 or float64 `x` is kept as it is, without a copy."""
+
+    def __init__(self, x: Any, y: Any, num_classes: int, weight: Any = None) -> None:
+        x = sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x)
+        self.x = x if x.dtype in (np.float32, np.float64) else x.astype(np.float32)
+        self.y = np.asarray(y, np.int64)
+        self.weight = None if weight is None else np.asarray(weight, self.x.dtype)
+        self.num_features = x.shape[1]
+        self.num_classes = num_classes
+        self.is_sparse = sparse.issparse(x)
+        self.nbytes = self.x.data.nbytes + x.indices.nbytes if self.is_sparse else self.x.nbytes
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, indices: np.ndarray) -> Batch:
+        x = self.x[indices] if self.is_sparse else np.ascontiguousarray(self.x[indices])
+        return Batch(x, self.y[indices], None if self.weight is None else self.weight[indices])
+
+    def load(self) -> Batch:
+        """All rows: the caller's own arrays, unless they are read-only or not contiguous."""
+        x = self.x if self.is_sparse else np.require(self.x, requirements="CW")
+        weight = None if self.weight is None else np.require(self.weight, requirements="CW")
+        return Batch(x, np.require(self.y, requirements="CW"), weight)
+
+    @cached_property
+    def class_counts(self) -> np.ndarray:
+        return np.bincount(self.y[self.y >= 0], minlength=self.num_classes)
