@@ -1,0 +1,107 @@
+"""What every reader hands over: some consecutive rows of one file, not yet interpreted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from torchsvm.data.errors import DataError, listing
+from torchsvm.data.notation import Notation
+from torchsvm.data.options import ReadOptions
+from torchsvm.data.spelling import Lookup
+
+CHUNK_VALUES = 1 << 19
+_USUAL_TARGETS = ("label", "labels", "target", "class", "y")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    x: Any  # a pyarrow Table, a 2-D array or a CSR array
+    file: str
+    locate: Callable[[int], str]  # from a row of `x` to "line 12" or "row 12"
+    labels: Any = None  # a pyarrow array, where the format keeps labels apart
+    named: bool = False  # whether the columns have names of their own
+    open_ended: bool = False  # LIBSVM text: indices are as written, and the width is not stated
+    notation: Notation = field(default_factory=lambda: Notation(ReadOptions()))
+
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.x, pa.Table)
+
+    @property
+    def names(self) -> list[str]:
+        return self.x.column_names if self.is_table else list(map(str, range(self.x.shape[1])))
+
+    def error(self, row: int, column: str | int | None, cause: object) -> DataError:
+        in_column = "" if column is None else f", column {column!r}"
+        return DataError(f"{self.file}, {self.locate(int(row))}{in_column}: {cause}")
+
+    def position(self, column: str | int) -> int:
+        """Where the column is that the user named or numbered."""
+        names = self.names
+        if (found := Lookup(names)(column)) >= 0:
+            return found
+        if str(column).removeprefix("-").isdecimal() and -len(names) <= int(column) < len(names):
+            return int(column) % len(names)
+        known = listing(names) if self.named else f"unnamed, numbered 0 to {len(names) - 1}"
+        raise DataError(f"{self.file} has no column {column!r}. Its columns are {known}.")
+
+    def target_position(self, target: str | int | None) -> int:
+        """Where the labels are: as told, else under the one usual name, else last if unnamed."""
+        if target is not None or not self.named:
+            return self.position(-1 if target is None else target)
+        usual = [found for found in map(Lookup(self.names), _USUAL_TARGETS) if found >= 0]
+        if len(usual) != 1:
+            raise DataError(
+                f"{self.file}: set `target` to the column that holds the labels. "
+                f"The columns are {listing(self.names)}."
+            )
+        return usual[0]
+
+    def with_labels_from(self, position: int) -> "Chunk":
+        """The chunk with this column moved from `x` to `labels`."""
+        if self.is_table:
+            return replace(self, x=self.x.remove_column(position), labels=self.x[position])
+        if sparse.issparse(self.x):
+            raise DataError(f"{self.file} has no labels. Save them beside it, as y.npy for x.npz.")
+        labels = as_column(self.x[:, position])
+        return replace(self, x=np.delete(self.x, position, axis=1), labels=labels)
+
+    def as_table(self) -> "Chunk":
+        if self.is_table:
+            return self
+        if self.open_ended:
+            raise DataError(f"{self.file} is LIBSVM text, but the training data was a table.")
+        x = self.x.toarray() if sparse.issparse(self.x) else self.x
+        return replace(self, x=pa.table([as_column(column) for column in x.T], self.names))
+
+
+def rows_from(start: int) -> Callable[[int], str]:
+    """Names the rows of a chunk that follows `start` others, counting from 1."""
+    return lambda row: f"row {start + row + 1}"
+
+
+def as_column(values: Any) -> Any:
+    """A NumPy array or pandas Series as a pyarrow array; as text if its types are mixed."""
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        return pa.array([None if value is None else str(value) for value in values])
+
+
+def in_memory(table: Any) -> Chunk:
+    """A DataFrame, pyarrow Table, array or sparse matrix as one chunk."""
+    named = isinstance(table, pa.Table)
+    if hasattr(table, "iloc") and table.ndim == 2:
+        named = list(table.columns) != list(range(table.shape[1]))
+        columns = [as_column(column) for _, column in table.items()]
+        table = pa.table(columns, list(map(str, table.columns)))
+    elif not named:
+        table = sparse.csr_array(table) if sparse.issparse(table) else np.asarray(table)
+        if table.ndim != 2:
+            raise DataError(f"The input must have rows and columns, not the shape {table.shape}.")
+    chunk = Chunk(table, "The input", rows_from(0), named=named)
+    return chunk.as_table() if not chunk.is_table and table.dtype.kind not in "biuf" else chunk

@@ -1,0 +1,122 @@
+"""From files to datasets and batches: the entry points."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from torchsvm.data.cache import cached_store
+from torchsvm.data.chunk import Chunk
+from torchsvm.data.dataset import Batch, Dataset
+from torchsvm.data.errors import DataError
+from torchsvm.data.holdout import holdout_counts, split
+from torchsvm.data.ingest import ingest
+from torchsvm.data.learning import Scale, learn
+from torchsvm.data.options import ReadOptions
+from torchsvm.data.readers import read_chunks
+from torchsvm.data.readers.files import Source, find_files
+from torchsvm.data.schema import Schema
+from torchsvm.data.spelling import Lookup
+from torchsvm.data.store import StoreWriter
+from torchsvm.data.stored import StoredDataset
+from torchsvm.data.transcriber import Transcriber
+
+
+def read_training_data(
+    source: Source,
+    *,
+    scale: Scale = "auto",
+    holdout: float = 0.0,
+    max_holdout_rows: int | None = None,
+    seed: int = 0,
+    cache_dir: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> tuple[Dataset, Dataset | None, Schema]:
+    """The training rows, the hold-out (`None` if it has no rows), and the schema learned.
+
+    Args:
+        source: A file, a folder, a glob, or a list of these.
+        scale: Whether to standardise; "auto" does so if the columns are on different scales.
+        holdout: The share of each class to keep from training, and from the schema.
+        max_holdout_rows: Lowers that share, so that about this many rows at most are held out.
+        seed: Picks the held-out rows.
+        cache_dir: Where parsed files are kept.
+        progress: Whether a long read shows its progress on stderr.
+        options: The fields of `ReadOptions`, `target` among them.
+    """
+    if not (isinstance(scale, bool) or scale == "auto"):
+        raise DataError(f"`scale` must be true, false or 'auto', not {scale!r}.")
+    if not 0 <= holdout < 1:
+        raise DataError(f"`holdout` must be at least 0 and less than 1, not {holdout}.")
+    files, reading = find_files(source), ReadOptions(**options)
+    names = [reading.target] if isinstance(reading.target, str) else []
+
+    def build(writer: StoreWriter) -> None:
+        ingest(_chunks(files, reading, names, progress), reading, writer)
+
+    store = cached_store(files, asdict(reading), build, cache_dir)
+    class_of_code = np.array(list(map(Lookup(store.notes["classes"]), store.notes["labels"])))
+    counts = np.bincount(class_of_code, store.notes["label_counts"]).astype(np.int64)
+    if max_holdout_rows is not None:
+        holdout = min(holdout, max_holdout_rows / len(store))
+    held = holdout_counts(counts, holdout)
+    rows, held_rows = (
+        split(store, class_of_code, counts, held, seed) if held.any() else (None, None)
+    )
+    schema, encode, variance = learn(store, rows, scale, reading)
+    train = StoredDataset(store, schema, rows, encode, class_of_code)
+    train.class_counts = counts - held
+    if variance is not None:
+        train.variance = variance
+    if held_rows is None:
+        return train, None, schema
+    return train, StoredDataset(store, schema, held_rows, encode, class_of_code), schema
+
+
+def read_data(
+    source: Source,
+    schema: Schema,
+    *,
+    cache_dir: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> Dataset:
+    """Labelled rows encoded by `schema`, in a store. A label that training never saw is -1."""
+    files = find_files(source)
+
+    def build(writer: StoreWriter) -> None:
+        for x, y, _ in stream(files, schema, labels=True, progress=progress, **options):
+            writer.append(x, y)
+        writer.finish()
+
+    recipe = [asdict(ReadOptions(**options)), schema.to_dict()]
+    return StoredDataset(cached_store(files, recipe, build, cache_dir), schema)
+
+
+def stream(
+    source: Source, schema: Schema, labels: bool, *, progress: bool = False, **options: Any
+) -> Iterator[Batch]:
+    """Rows encoded by `schema`, in file order, without a store.
+
+    `y` is `None` unless `labels` is set, and -1 for a label that training never saw.
+    """
+    reading = ReadOptions(**options)
+    reading = replace(reading, missing=(*schema.missing, *reading.missing))
+    names = [column.name for column in schema.columns if schema.has_header]
+    transcriber = Transcriber(schema, reading.target)
+    for chunk in _chunks(find_files(source), reading, names, progress):
+        yield transcriber.batch(chunk, labels)
+
+
+def _chunks(
+    files: Sequence[Path], options: ReadOptions, names: Sequence[str], progress: bool
+) -> Iterator[Chunk]:
+    with tqdm(desc="Reading", unit=" rows", unit_scale=True, delay=1, disable=not progress) as bar:
+        for chunk in read_chunks(files, options, names):
+            yield chunk
+            bar.update(chunk.x.shape[0])

@@ -1,0 +1,185 @@
+"""How raw rows become features and class indices. It is saved with the model."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from scipy import sparse
+
+from torchsvm.data.dataset import Matrix
+from torchsvm.data.errors import DataError, listing
+from torchsvm.data.spelling import Value
+
+VERSION = 1
+Kind = Literal["number", "date", "category", "label", "ignored"]
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of the training table. The features follow in the order of the columns.
+
+    Attributes:
+        name: Its heading, or its position from 0 in a table without a header.
+        kind: A "number" gives one feature, `(value - shift) / scale`, where a missing value is
+            `fill`. So does a "date", whose value is in days since 1970 (UTC). A "category" gives
+            one 0/1 feature for each of `categories`, all 0 for a missing or unknown value.
+            The "label" and an "ignored" column give none.
+        date_format: How the training file wrote the dates. It settles ambiguous ones later.
+        note: Why the column is ignored, or what else the user should know.
+    """
+
+    name: str
+    kind: Kind
+    fill: float = 0.0
+    shift: float = 0.0
+    scale: float = 1.0
+    categories: tuple[str, ...] = ()
+    date_format: str = ""
+    note: str = ""
+
+    @property
+    def width(self) -> int:
+        return 1 if self.kind in ("number", "date") else len(self.categories)
+
+    def describe(self) -> str:
+        parts = [f"{self.kind} ({self.date_format})" if self.date_format else self.kind]
+        if self.categories:
+            parts.append(f"one-hot of {listing(self.categories, 6)}")
+        if (self.shift, self.scale) != (0, 1):
+            parts.append(f"standardised (mean {self.shift:.4g}, deviation {self.scale:.4g})")
+        return ", ".join([*parts, self.note] if self.note else parts)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The encoding learned from the training rows.
+
+    A table is described by `columns`. Plain numbers (LIBSVM text, arrays) have no `columns`:
+    their features are `(x - shift) / scale`, where an empty `shift` or `scale` is skipped.
+
+    Attributes:
+        classes: The labels as given, in the order of their class indices.
+        has_header: Whether the names of `columns` came from the file.
+        missing: The user's own words for a missing value.
+        first_index: The LIBSVM index of the first feature.
+        label_position: The column that held the labels, in an array that had them inside.
+    """
+
+    classes: list[Value]
+    num_features: int
+    columns: tuple[Column, ...] = ()
+    has_header: bool = False
+    missing: tuple[str, ...] = ()
+    is_sparse: bool = False
+    first_index: int = 1
+    label_position: int | None = None
+    shift: tuple[float, ...] = ()
+    scale: tuple[float, ...] = ()
+
+    @cached_property
+    def inputs(self) -> list[Column]:
+        """The columns that give features."""
+        return [column for column in self.columns if column.width]
+
+    @property
+    def feature_names(self) -> list[str]:
+        """A name for each feature: "age", "job=admin", or the index for plain numbers."""
+        names = [
+            name
+            for column in self.inputs
+            for name in [f"{column.name}={value}" for value in column.categories] or [column.name]
+        ]
+        return names or list(map(str, range(self.num_features)))
+
+    def encode(self, table: Any) -> Matrix:
+        """The float32 features of raw rows: a DataFrame, pyarrow Table, array or sparse matrix."""
+        from torchsvm.data.chunk import in_memory
+        from torchsvm.data.notation import Notation
+        from torchsvm.data.options import ReadOptions
+        from torchsvm.data.transcriber import Transcriber
+
+        chunk = replace(in_memory(table), notation=Notation(ReadOptions(missing=self.missing)))
+        return Transcriber(self).batch(chunk, labels=False).x
+
+    def features(self, raw: Matrix) -> Matrix:
+        """The float32 features of `raw`, which is used up.
+
+        For a table, `raw` has a column for each of `inputs`: a number, NaN, or a category's index.
+        """
+        source, category, fill, shift, scale = self._recipe
+        if isinstance(raw, sparse.csr_array):
+            if len(scale):
+                raw.data /= scale[raw.indices]
+            return raw.astype(np.float32, copy=False)
+        if (is_one_hot := category >= 0).any():
+            raw = raw.take(source, axis=1)
+            np.equal(raw, category, out=raw, where=is_one_hot, casting="unsafe")
+        if len(fill) and (is_missing := np.isnan(raw)).any():
+            np.copyto(raw, fill, where=is_missing)
+        if shift.any():
+            raw -= shift.astype(raw.dtype)
+        if (scale != 1).any():
+            raw /= scale.astype(raw.dtype)
+        return np.ascontiguousarray(raw, np.float32)
+
+    @cached_property
+    def _recipe(self) -> tuple[np.ndarray, ...]:
+        """For each feature: its raw column, its category's index or -1, fill, shift and scale."""
+        steps = [
+            (source, index if column.categories else -1, column.fill, column.shift, column.scale)
+            for source, column in enumerate(self.inputs)
+            for index in range(column.width)
+        ]
+        parts = zip(*steps, strict=True) if steps else ((), (), (), self.shift, self.scale)
+        return tuple(map(np.array, parts))
+
+    def describe(self, most: int = 60) -> str:
+        """How the input was read, a line a column. Wide tables list only the unusual ones."""
+        summary = f"{self.num_features:,} {'sparse ' * self.is_sparse}features"
+        if not self.columns:
+            scaled = "standardised" if self.shift else "each divided by its largest magnitude"
+            summary += f", {scaled if self.scale else 'not scaled'}"
+        if self.label_position is not None:
+            summary += f"; labels from column {self.label_position}"
+        if self.columns and not self.has_header:
+            summary += "; no header"
+        lines = [f"{summary}; {len(self.classes):,} classes: {listing(self.classes, 12)}"]
+        is_wide = len(self.columns) > most
+        shown = [column for column in self.columns if not (is_wide and column.kind == "number")]
+        shown = sorted(shown, key=lambda column: is_wide and column.kind != "label")[:most]
+        pad = max((len(column.name) for column in shown), default=0)
+        lines += [f"  {column.name:{pad}}  {column.describe()}" for column in shown]
+        if is_wide:
+            numbers = [column for column in self.columns if column.kind == "number"]
+            scaling = "standardised" if any(c.scale != 1 for c in numbers) else "not scaled"
+            more = len(self.columns) - len(shown)
+            lines.append(
+                f"  and {more:,} more columns, {len(numbers):,} of them numbers, {scaling}"
+            )
+        return "\n".join(lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, without the fields that are at their defaults."""
+        columns = {"columns": list(map(_plain, self.columns))} if self.columns else {}
+        return {"version": VERSION, **_plain(self), **columns}
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Schema":
+        values = _with_tuples(saved)
+        if (version := values.pop("version", None)) != VERSION:
+            raise DataError(f"The schema has version {version}; this torchsvm reads {VERSION}.")
+        try:
+            columns = tuple(Column(**_with_tuples(column)) for column in saved.get("columns", ()))
+            return cls(**{**values, "classes": list(saved["classes"]), "columns": columns})
+        except (KeyError, TypeError) as error:
+            raise DataError(f"The schema is damaged: {error}") from None
+
+
+def _plain(item: Column | Schema) -> dict[str, Any]:
+    values = ((field, getattr(item, field.name)) for field in fields(item))
+    return {f.name: list(v) if isinstance(v, tuple) else v for f, v in values if v != f.default}
+
+
+def _with_tuples(saved: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}

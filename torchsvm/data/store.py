@@ -1,0 +1,110 @@
+"""Rows on disk as flat binary files, written once and then read through memory maps.
+
+Dense rows are in `values` (float32, row after row). Sparse rows are in `data`, `indices` and
+`ends`, as in CSR. `labels` has a code for each row, and `store.json` the sizes and notes.
+"""
+
+import json
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from scipy import sparse
+
+from torchsvm.data.dataset import Matrix
+
+_DTYPES = {"values": "<f4", "data": "<f4", "indices": "<i4", "ends": "<i8", "labels": "<i4"}
+_MANIFEST = "store.json"
+
+
+def map_file(file: IO[bytes], dtype: Any) -> np.ndarray:
+    """The file as a read-only array, which outlives both the handle and the file's name."""
+    is_empty = not os.fstat(file.fileno()).st_size
+    return np.empty(0, dtype) if is_empty else np.asarray(np.memmap(file, dtype, "r"))
+
+
+class StoreWriter(ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+        self.rows = self.width = self.entries = 0
+        self._files = {name: self.enter_context((folder / name).open("wb")) for name in _DTYPES}
+        self._write(ends=[0])
+
+    def append(self, x: Matrix, labels: np.ndarray) -> None:
+        if isinstance(x, sparse.csr_array):
+            ends = x.indptr[1:].astype(np.int64) + self.entries
+            self._write(data=x.data, indices=x.indices, ends=ends)
+            self.entries += x.nnz
+        else:
+            self._write(values=x)
+        self._write(labels=labels)
+        self.rows += x.shape[0]
+        self.width = max(self.width, x.shape[1])
+
+    def finish(self, first_index: int = 0, densify: bool = False, **notes: Any) -> None:
+        """Complete the store. Sparse columns before `first_index` are empty, and left out."""
+        self.width -= first_index
+        self._write_manifest(first_index, notes)
+        if densify:
+            store = Store(self.folder)
+            step = max((1 << 20) // self.width, 1)
+            for start in range(0, self.rows, step):
+                rows = np.arange(start, min(start + step, self.rows))
+                self._write(values=store.take_sparse(rows).toarray())
+            del store
+            for name in ("data", "indices", "ends"):
+                self._files[name].seek(0)
+                self._files[name].truncate()
+            self._write_manifest(first_index, notes)
+
+    def _write(self, **arrays: Any) -> None:
+        for name, array in arrays.items():
+            self._files[name].write(np.ascontiguousarray(array, _DTYPES[name]).ravel().data)
+
+    def _write_manifest(self, first_index: int, notes: dict[str, Any]) -> None:
+        for file in self._files.values():
+            file.flush()
+        sizes = {name: file.tell() for name, file in self._files.items()}
+        manifest = {"sizes": sizes, "width": self.width, "first_index": first_index, "notes": notes}
+        (self.folder / _MANIFEST).write_text(json.dumps(manifest))
+
+
+class Store:
+    """Raises `OSError` or `ValueError` if the folder does not hold a whole store."""
+
+    def __init__(self, folder: Path) -> None:
+        manifest = json.loads((folder / _MANIFEST).read_text())
+        self._arrays = {}
+        for name, dtype in _DTYPES.items():
+            with (folder / name).open("rb") as file:
+                self._arrays[name] = map_file(file, dtype)
+            if self._arrays[name].nbytes != manifest["sizes"][name]:
+                raise ValueError(f"{folder / name} is incomplete")
+        self.folder = folder
+        self.notes: dict[str, Any] = manifest["notes"]
+        self.width: int = manifest["width"]
+        self.first_index: int = manifest["first_index"]
+        self.labels = self._arrays["labels"]
+        self.entries = len(self._arrays["data"]) + len(self._arrays["values"])
+        self.is_sparse = len(self._arrays["ends"]) > 1
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: np.ndarray) -> Matrix:
+        if self.is_sparse:
+            return self.take_sparse(rows)
+        return self._arrays["values"].reshape(len(self), self.width).take(rows, axis=0)
+
+    def take_sparse(self, rows: np.ndarray) -> sparse.csr_array:
+        # SciPy's own indexing would first copy the whole store's indices to one integer type.
+        starts = self._arrays["ends"][:-1][rows]
+        lengths = self._arrays["ends"][1:][rows] - starts
+        ends = np.r_[0, lengths.cumsum()]
+        entries = np.arange(ends[-1]) + np.repeat(starts - ends[:-1], lengths)
+        data, indices = self._arrays["data"][entries], self._arrays["indices"][entries]
+        ends = ends.astype(np.int32) if ends[-1] < 2**31 else ends
+        return sparse.csr_array((data, indices - self.first_index, ends), (len(rows), self.width))

@@ -1,0 +1,83 @@
+"""Chunks to encoded batches, under a schema that is already learned."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from torchsvm.data import cells
+from torchsvm.data.chunk import Chunk
+from torchsvm.data.dataset import Batch, Matrix
+from torchsvm.data.errors import DataError, listing
+from torchsvm.data.matching import Matcher
+from torchsvm.data.schema import Schema
+from torchsvm.data.spelling import Lookup
+
+
+class Transcriber:
+    """`target` names the label column of files that do not call it what training did."""
+
+    def __init__(self, schema: Schema, target: str | int | None = None) -> None:
+        self._schema = schema
+        self._target = target
+        self._match = Matcher(schema.columns, schema.has_header)
+        self._class_index = Lookup(schema.classes)
+        self._category_index = [Lookup(column.categories) for column in schema.inputs]
+
+    def batch(self, chunk: Chunk, labels: bool) -> Batch:
+        schema = self._schema
+        chunk, raw = self._read_table(chunk.as_table()) if schema.columns else self._read(chunk)
+        if labels and chunk.labels is None:
+            label = [f" {column.name!r}" for column in schema.columns if column.kind == "label"]
+            known = f" Its columns are {listing(chunk.names)}." if chunk.named else ""
+            raise DataError(f"{chunk.file} lacks the label column{''.join(label)}.{known}")
+        y = cells.labels(chunk, self._class_index) if labels else None
+        return Batch(schema.features(raw), y)
+
+    def _read_table(self, chunk: Chunk) -> tuple[Chunk, Matrix]:
+        if self._target is not None:
+            chunk = chunk.with_labels_from(chunk.position(self._target))
+        found, inputs = self._match(chunk), self._schema.inputs
+        raw = np.empty((len(inputs), chunk.x.shape[0]))
+        for index, column in enumerate(inputs):
+            place = chunk, column.name, found[column.name]
+            if column.kind == "number":
+                raw[index] = cells.numbers(*place)
+            elif column.kind == "date":
+                raw[index] = cells.dates(*place, column.date_format)
+            else:
+                raw[index] = cells.categories(*place, self._category_index[index])
+        cells.check_finite(chunk, raw.T, [column.name for column in inputs])
+        label = next(column.name for column in self._schema.columns if column.kind == "label")
+        return replace(chunk, labels=found.get(label, chunk.labels)), raw.T
+
+    def _read(self, chunk: Chunk) -> tuple[Chunk, Matrix]:
+        schema, width = self._schema, self._schema.num_features
+        target = schema.label_position if self._target is None else self._target
+        has_spare_column = chunk.labels is None and chunk.x.shape[1] == width + 1
+        if has_spare_column and (target is not None or chunk.named):
+            chunk = chunk.with_labels_from(chunk.target_position(target))
+        x = chunk.x
+        if not chunk.open_ended and x.shape[1] != width:
+            raise DataError(
+                f"{chunk.file} has {x.shape[1]:,} features, but the training data had {width:,}."
+            )
+        if chunk.is_table:
+            columns = zip(chunk.names, x.columns, strict=True)
+            x = np.array([cells.numbers(chunk, name, column) for name, column in columns]).T
+        cells.check_finite(chunk, x)
+        if chunk.open_ended:
+            x = self._fit_width(chunk)
+        x = x.astype(np.result_type(x.dtype, np.float32))
+        if schema.is_sparse:
+            return chunk, sparse.csr_array(x)
+        return chunk, x.toarray() if sparse.issparse(x) else x
+
+    def _fit_width(self, chunk: Chunk) -> Matrix:
+        """Pad LIBSVM rows, and drop indices beyond training's, for which there is no weight."""
+        x, first = chunk.x, self._schema.first_index
+        if x.indices.min(initial=first) < first:
+            row = np.searchsorted(x.indptr, x.indices.argmin(), "right") - 1
+            raise chunk.error(row, None, "index 0 is used, but the training data counts from 1.")
+        x.resize(x.shape[0], first + self._schema.num_features)
+        return x[:, first:]
