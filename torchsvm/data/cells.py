@@ -64,7 +64,7 @@ def numbers(chunk: Chunk, name: str, column: Any) -> np.ndarray:
     notation = chunk.notation
     if is_numeric(column) or pa.types.is_boolean(column.type):
         values = np.asarray(column.cast(pa.float64(), safe=False))
-        marked = [value for value in map(canonical, notation.markers) if not isinstance(value, str)]
+        marked = notation.missing_numbers
         return np.where(np.isin(values, marked), np.nan, values) if marked else values
     text = as_text(chunk, name, column)
     if notation.decimal == "." or not (notation.decimal or notation.point_may_group):

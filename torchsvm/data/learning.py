@@ -70,7 +70,8 @@ def _learn_table(
     stats = Statistics(store, rows, {slot: len(values) for slot, values in seen.items()})
     recode: dict[int, np.ndarray] = {}
     for slot, values in seen.items():
-        columns[slot], recode[slot] = _categories(columns[slot], values, stats.code_counts[slot])
+        counts = stats.code_counts[slot]
+        columns[slot], recode[slot] = _categories(columns[slot], values, counts, stats.rows)
     numbers = [slot for slot, column in enumerate(columns) if column.kind in ("number", "date")]
     if scale == "auto":
         is_mixed = any(column.categories for column in columns)
@@ -120,7 +121,7 @@ def _learn_table(
 
 
 def _categories(
-    column: Column, values: list[Value], counts: np.ndarray
+    column: Column, values: list[Value], counts: np.ndarray, rows: int
 ) -> tuple[Column, np.ndarray]:
     """The column with its categories, and the category's index for each code, and for -1."""
     merged = merge_spellings(values, counts.tolist())
@@ -130,6 +131,9 @@ def _categories(
     if not merged or (is_unique and column.note != TOLD):
         kept = []
         column = Column(column.name, "ignored", note=FREE_TEXT if merged else "empty")
+    elif distinct == 1 and filled == rows:
+        kept = []
+        column = Column(column.name, "ignored", note="the same in every row")
     else:
         note = f"{distinct - len(kept):,} rarer values count as missing" * (distinct > len(kept))
         column = Column(column.name, "category", categories=tuple(kept), note=note)

@@ -108,6 +108,9 @@ def stream(
     reading = ReadOptions(**options)
     reading = replace(reading, missing=(*schema.missing, *reading.missing))
     names = [column.name for column in schema.columns if schema.has_header]
+    is_all_text = {column.kind for column in schema.inputs} == {"category"}
+    if reading.header is None and is_all_text and not schema.has_header:
+        reading = replace(reading, header=False)  # a few rows of words could pass for either
     transcriber = Transcriber(schema, reading.target)
     for chunk in _chunks(find_files(source), reading, names, progress):
         yield transcriber.batch(chunk, labels)

@@ -72,6 +72,8 @@ class Notation:
         self.decimal = options.decimal
         self.point_may_group = False  # in a file from a region where 1.234 can mean 1234
         self.markers = (*MISSING, *options.missing)
+        numbers = (parse_number(word, self.decimal or ".") for word in options.missing)
+        self.missing_numbers = [number for number in numbers if number is not None]
         self._missing = {marker.strip().casefold() for marker in self.markers}
         self._given_date_format = options.date_format
         self._date_formats: dict[str, str] = {}
@@ -103,7 +105,7 @@ class Notation:
                 raise DataError(
                     f"{text!r} could be {value:g} or {other:g}. Set `decimal` to '.' or ','."
                 )
-        return value
+        return math.nan if value in self.missing_numbers else value
 
     def date_format(self, column: str, cells: Sequence[str], usual: str = "") -> str | None:
         """The format that reads most of the column's cells. `usual` settles a tie."""

@@ -29,7 +29,8 @@ def fold(value: Value) -> str:
     >>> fold(" New  York. "), fold("+1.0")
     ('new york', '1')
     """
-    text = " ".join(unicodedata.normalize("NFKC", str(canonical(value))).casefold().split())
+    text = unicodedata.normalize("NFKC", str(canonical(value))).replace("\0", " ")
+    text = " ".join(text.casefold().split())
     return text.removesuffix(".") or text
 
 

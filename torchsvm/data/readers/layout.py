@@ -97,7 +97,7 @@ def detect(block: Block, options: ReadOptions, names: Sequence[str], notation: N
 
 
 def _detect_dialect(head: Block, separator: str | None) -> Dialect:
-    lines = [line for line in head.text().split("\n") if line.strip()]
+    lines = [line for line in head.text().replace("\0", "").split("\n") if line.strip()]
     if lines and lines[0].startswith("sep=") and len(lines[0].encode()) == 5:
         separator = separator or lines[0][4]
     lines = [line for line in lines if not line.startswith(("#", "```", "sep="))]
