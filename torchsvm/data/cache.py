@@ -61,7 +61,7 @@ def cached_store(
             try:
                 with StoreWriter(folder) as writer:
                     build(writer)
-                if _stamps(paths) != sources["stamps"]:
+                if not _is_unchanged(sources):
                     raise DataError(f"{files[0]}: the input changed while it was being read.")
                 # Written last: a folder without it is never opened, and is cleared away.
                 (folder / _SOURCES).write_text(json.dumps(sources))
@@ -106,12 +106,14 @@ def _edges(path: str) -> str:
 
 
 def _sources(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / _SOURCES).read_text())
-
-
-def _is_current(folder: Path) -> bool:
+    """What the store was built from; nothing if it is unfinished."""
     with suppress(OSError, ValueError):
-        sources = _sources(folder)
+        return json.loads((folder / _SOURCES).read_text())
+    return {}
+
+
+def _is_unchanged(sources: dict[str, Any]) -> bool:
+    with suppress(OSError, KeyError):
         return _stamps(sources["paths"]) == sources["stamps"]
     return False
 
@@ -130,7 +132,7 @@ def _evict(root: Path, keep: Path) -> None:
     for folder in sorted(last_used, key=last_used.__getitem__, reverse=True):
         is_locked = folder.name[:2] == keep.name[:2]  # by this very process
         with suppress(OSError, Timeout), nullcontext() if is_locked else _lock(folder, timeout=0):
-            if is_current := _is_current(folder):
+            if is_current := _is_unchanged(_sources(folder)):
                 room -= sum(file.stat().st_size for file in folder.iterdir())
             if not is_current or (room < 0 and time.time() - last_used[folder] > IN_USE_SECONDS):
                 shutil.rmtree(folder)

@@ -98,8 +98,9 @@ def categories(chunk: Chunk, name: str, column: Any, code: Callable[[Value], int
     """The code of each cell, with -1 for missing values."""
 
     def read(value: Value | None) -> int:
-        is_missing = value is None or chunk.notation.is_missing(str(canonical(value)))
-        return -1 if value is None or is_missing else code(value)
+        if value is None or chunk.notation.is_missing(str(canonical(value))):
+            return -1
+        return code(chunk.notation.word(value))
 
     return translate(chunk, name, column, read)
 
@@ -110,7 +111,7 @@ def labels(chunk: Chunk, code: Callable[[Value], int]) -> np.ndarray:
     def read(value: Value | None) -> int:
         if value is None or str(value).casefold() in ("", "nan", "?"):
             raise DataError("the label is missing. Fill it in, or remove the row.")
-        return code(value)
+        return code(chunk.notation.word(value))
 
     return translate(chunk, None, chunk.labels, read).astype(np.int64)
 

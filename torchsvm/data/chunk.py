@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 
 from torchsvm.data.errors import DataError, listing
@@ -14,6 +15,7 @@ from torchsvm.data.options import ReadOptions
 from torchsvm.data.spelling import Lookup
 
 CHUNK_VALUES = 1 << 19
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _USUAL_TARGETS = ("label", "labels", "target", "class", "y")
 
 
@@ -35,7 +37,7 @@ class Chunk:
     def names(self) -> list[str]:
         return self.x.column_names if self.is_table else list(map(str, range(self.x.shape[1])))
 
-    def error(self, row: int, column: str | int | None, cause: object) -> DataError:
+    def error(self, row: SupportsInt, column: str | int | None, cause: object) -> DataError:
         in_column = "" if column is None else f", column {column!r}"
         return DataError(f"{self.file}, {self.locate(int(row))}{in_column}: {cause}")
 
@@ -92,6 +94,22 @@ def as_column(values: Any) -> Any:
         return pa.array([None if value is None else str(value) for value in values])
 
 
+def spread_vectors(table: Any) -> Any:
+    """The table with a column for each entry of equally long lists of floats, as in embeddings."""
+    columns, names = [], []
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        kind = column.type
+        is_vector = isinstance(kind, _LISTS) and pa.types.is_floating(kind.value_type)
+        if is_vector and not column.null_count and len(pc.list_value_length(column).unique()) == 1:
+            entries = np.asarray(pc.list_flatten(column)).reshape(len(column), -1).T
+            columns += list(np.ascontiguousarray(entries))
+            names += [f"{name}[{index}]" for index in range(len(entries))]
+        else:
+            columns.append(column)
+            names.append(name)
+    return pa.table(columns, names)
+
+
 def in_memory(table: Any) -> Chunk:
     """A DataFrame, pyarrow Table, array or sparse matrix as one chunk."""
     named = isinstance(table, pa.Table)
@@ -99,7 +117,9 @@ def in_memory(table: Any) -> Chunk:
         named = list(table.columns) != list(range(table.shape[1]))
         columns = [as_column(column) for _, column in table.items()]
         table = pa.table(columns, list(map(str, table.columns)))
-    elif not named:
+    if isinstance(table, pa.Table):
+        table = spread_vectors(table)
+    else:
         table = sparse.csr_array(table) if sparse.issparse(table) else np.asarray(table)
         if table.ndim != 2:
             raise DataError(f"The input must have rows and columns, not the shape {table.shape}.")

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
-Matrix = np.ndarray | sparse.csr_array
+Matrix: TypeAlias = np.ndarray | sparse.csr_array
 CACHED_VALUES = 1 << 17  # a block of this many float64 values stays in the CPU's cache
 
 
@@ -97,9 +97,9 @@ class ArrayDataset(Dataset):
 
     def load(self) -> Batch:
         """All rows: the caller's own arrays, unless they are read-only or not contiguous."""
-        x = self.x if self.is_sparse else np.require(self.x, requirements="CW")
-        weight = None if self.weight is None else np.require(self.weight, requirements="CW")
-        return Batch(x, np.require(self.y, requirements="CW"), weight)
+        x = self.x if self.is_sparse else np.require(self.x, requirements=("C", "W"))
+        weight = None if self.weight is None else np.require(self.weight, requirements=("C", "W"))
+        return Batch(x, np.require(self.y, requirements=("C", "W")), weight)
 
     @cached_property
     def class_counts(self) -> np.ndarray:

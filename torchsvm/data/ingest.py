@@ -5,7 +5,6 @@ hold-out and every choice of scaling.
 """
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from itertools import chain
 
 import numpy as np
@@ -46,7 +45,7 @@ def ingest(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWriter) -
                 if not (survey or chunk.open_ended)
                 else f"{chunk.file} has no labels."
             )
-        if sparse.issparse(raw):
+        if isinstance(raw, sparse.csr_array):
             lowest_index = int(raw.indices.min(initial=lowest_index))
         else:
             origin = _origin(raw) if origin is None else origin
@@ -78,7 +77,7 @@ def ingest(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWriter) -
         label_position=label_position,
         has_header=first.named,
         open_ended=first.open_ended,
-        columns=list(map(asdict, columns)),
+        columns=list(map(vars, columns)),
         values={name: list(seen) for name, seen in survey.vocabularies.items()} if survey else {},
         origin=[] if origin is None else origin.tolist(),
     )

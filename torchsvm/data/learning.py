@@ -105,7 +105,7 @@ def _learn_table(
 
     def encode(raw: Any) -> Matrix:
         for slot, index_of_code in recode.items():
-            raw[:, slot] = index_of_code[raw[:, slot].astype(int)]
+            raw[:, slot] = index_of_code[np.fmax(raw[:, slot], -1).astype(int)]
         return from_origin.features(raw if len(slots) == store.width else raw.take(slots, axis=1))
 
     means, variances = [], []

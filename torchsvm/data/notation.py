@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from torchsvm.data.errors import DataError
 from torchsvm.data.options import ReadOptions
+from torchsvm.data.spelling import Value
 
 MISSING = (
     *("", "?", "-", ".", "NA", "N/A", "NaN", "null", "None", "<NA>", "NaT", "\\N"),
@@ -106,6 +107,11 @@ class Notation:
                     f"{text!r} could be {value:g} or {other:g}. Set `decimal` to '.' or ','."
                 )
         return math.nan if value in self.missing_numbers else value
+
+    def word(self, value: Value) -> Value:
+        """A label or category, with a decimal comma turned into the point that others expect."""
+        is_fraction = self.decimal == "," and re.fullmatch(r"[+-]?\d+,\d+", str(value))
+        return str(value).replace(",", ".") if is_fraction else value
 
     def date_format(self, column: str, cells: Sequence[str], usual: str = "") -> str | None:
         """The format that reads most of the column's cells. `usual` settles a tie."""

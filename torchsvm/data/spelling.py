@@ -7,7 +7,7 @@ from collections.abc import Sequence
 Value = str | int | float | bool
 
 _NUMERAL = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,2})?", re.IGNORECASE)
-_WHOLE = re.compile(r"([+-]?(?:0|[1-9]\d{0,99}))(?:\.0*|,00?)?")
+_WHOLE = re.compile(r"([+-]?(?:0|[1-9]\d{0,99}))(?:\.0*)?")
 
 
 def canonical(value: Value) -> Value:

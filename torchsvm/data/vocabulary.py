@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from torchsvm.data.errors import DataError, listing
-from torchsvm.data.notation import is_number
 from torchsvm.data.spelling import Value, canonical, merge_spellings
 
 MOST_VALUES = 50_000
@@ -24,10 +23,7 @@ def find_classes(values: Sequence[Value], counts: Sequence[int], origin: str) ->
     words = [value for value in classes if isinstance(value, str)]
     if len(words) < len(classes) and {word.upper() for word in words} & {"NA", "N/A", "NULL"}:
         raise DataError(f"{origin} has missing labels: {listing(words)}. Remove those rows.")
-    has_fractions = any(
-        isinstance(value, float) or (isinstance(value, str) and "," in value and is_number(value))
-        for value in classes
-    )
+    has_fractions = any(isinstance(value, float) for value in classes)
     is_many, seldom_repeats = len(classes) > _FEW_CLASSES, 2 * len(classes) > rows
     if len(values) > MOST_VALUES or has_fractions + is_many + seldom_repeats >= 2:
         raise DataError(

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from torchsvm.data.chunk import Chunk
@@ -34,7 +35,7 @@ def read(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Chu
     notation.point_may_group = dialect.separator == ";"
     notation.settle_decimal(chain.from_iterable(rows))
     columns = header or list(map(str, range(width)))
-    # Parsing straight to floats is only a short cut: the cells decide what a column is.
+    # Parsing straight to numbers is only a short cut: the cells decide what a column is.
     fraction = rf"([{notation.decimal}]\d*)?" if notation.decimal else ""
     plain = re.compile(rf"[+-]?(0|[1-9]\d{{0,14}})?{fraction}([eE][+-]?\d+)?")
     is_plain = [
@@ -42,8 +43,10 @@ def read(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Chu
         and all(plain.fullmatch(row[i]) or row[i] in notation.markers for row in rows)
         for i in range(width)
     ]
+    # Where a point may yet turn out to group thousands, pyarrow must not read one.
+    number = "int64" if notation.point_may_group and not notation.decimal else "float64"
     conversion = pyarrow.csv.ConvertOptions(
-        column_types={str(i): "float64" if is_plain[i] else "string" for i in range(width)},
+        column_types={str(i): number if is_plain[i] else "string" for i in range(width)},
         null_values=[marker for marker in notation.markers if not plain.fullmatch(marker or "-")],
         decimal_point=notation.decimal or ".",
     )
@@ -68,8 +71,6 @@ def _parse_regular(block: Block, dialect: Dialect, width: int, conversion: Any) 
     last_line = data[data.rfind(b"\n", 0, -1) + 1 :].decode(errors="replace")
     if _TOTAL.match(last_line.lstrip('"')) or width == 1:
         return None
-    if is_quoted and f"{separator} {quote}".encode() in data:
-        return None
     with suppress(pa.ArrowInvalid):
         table = pyarrow.csv.read_csv(
             pa.py_buffer(data),
@@ -83,11 +84,17 @@ def _parse_regular(block: Block, dialect: Dialect, width: int, conversion: Any) 
             ),
             conversion,
         )
-        is_one_a_line = not is_quoted or table.num_rows == count(data, "\n")
-        # An empty row leaves a null in every float column.
-        nulls = [column.null_count for column in table.columns if column.type == pa.float64()]
+        texts = [column for column in table.columns if column.type == pa.string()]
+        # pyarrow takes a quote that follows a space for text, and lets an open one eat lines.
+        if is_quoted and (
+            table.num_rows != count(data, "\n")
+            or any(pc.any(pc.match_substring_regex(c, f"^ +{quote}")).as_py() for c in texts)
+        ):
+            return None
+        # An empty row leaves a null in every column of numbers.
+        nulls = [column.null_count for column in table.columns if column.type != pa.string()]
         empty_row = rb"^[ %s\"]+$" % re.escape(separator.encode())
-        if is_one_a_line and not (all(nulls) and re.search(empty_row, data, re.MULTILINE)):
+        if not (all(nulls) and re.search(empty_row, data, re.MULTILINE)):
             return table.columns
     return None
 

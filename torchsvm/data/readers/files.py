@@ -45,7 +45,10 @@ def words_for_labels(name: str) -> list[str]:
 def labels_file(path: Path) -> Path | None:
     """The file beside an array file that holds its labels."""
     name, changed = re.subn(r"idx\d", "idx1", re.sub(r"\.np[yz]\b", ".npy", path.name))
-    candidates = words_for_labels(name) if changed or ".npy" in name or "ubyte" in name else []
+    if not (changed or ".npy" in name):
+        return None
+    candidates = words_for_labels(name)
+    candidates += [name.replace(".npy", f"{end}.npy") for end in ("_labels", "_y") if not changed]
     return next((path.with_name(c) for c in candidates if path.with_name(c).is_file()), None)
 
 

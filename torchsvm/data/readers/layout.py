@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,13 +10,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchsvm.data.errors import DataError
-from torchsvm.data.notation import Notation, is_number
+from torchsvm.data.notation import Notation
 from torchsvm.data.options import ReadOptions
+from torchsvm.data.readers.header import FirstRows
 from torchsvm.data.readers.text import Block
-from torchsvm.data.spelling import Lookup
 
 _SAMPLE_LINES = 100
 _SAMPLE_BYTES = 1 << 15
+_ODD_QUOTING = re.compile(r"""\\["']|(^|[,;\t| ])'|\t"|^"[^"\n]*\t""", re.MULTILINE)
 
 
 class Record(NamedTuple):
@@ -78,7 +80,8 @@ def detect(block: Block, options: ReadOptions, names: Sequence[str], notation: N
 
     widths = Counter(len(cells) for _, cells in reversed(records[len(records) // 3 :]))
     width = widths.most_common(1)[0][0]
-    header, first = _find_header([r.cells for r in records], width, options.header, names, notation)
+    first_rows = FirstRows([cells for _, cells in records], width, notation)
+    header, first = first_rows.split(options.header, names)
     rows = [cells for _, cells in records[first:] if len(cells) == width]
     first_line = records[first].line if first < len(records) else records[-1].line + 1
     if header is None:
@@ -105,7 +108,8 @@ def _detect_dialect(head: Block, separator: str | None) -> Dialect:
     present = [mark for mark in ",;\t|" if lines and mark in lines[0]]
     candidates = [separator] if separator else [m for m in common if m != " "] or present or common
     sample = "\n".join(lines)
-    if len(candidates) <= 1 and not any(mark in sample for mark in "\"'"):
+    # The detector takes a quarter of a second to start, so it is asked only where there is doubt.
+    if len(candidates) <= 1 and not _ODD_QUOTING.search(sample):
         return Dialect(candidates[0] if candidates else ",")
 
     from clevercsv import Detector
@@ -121,70 +125,3 @@ def _detect_dialect(head: Block, separator: str | None) -> Dialect:
     unquoted = found.delimiter == "\t" and '"' in sample and not found.quotechar
     quote = "'" if found.quotechar == "'" else None if unquoted else '"'
     return Dialect(found.delimiter, quote, "\\" if found.escapechar == "\\" else None)
-
-
-def _find_header(
-    rows: list[list[str]], width: int, told: bool | None, names: Sequence[str], notation: Notation
-) -> tuple[int | None, int]:
-    """The index of the header, if there is one, and that of the first row of data."""
-    body = [row for row in rows[len(rows) // 2 :] if len(row) == width][-8:]
-    filled = [
-        [cell for cell in cells if not notation.is_missing(cell)]
-        for cells in zip(*body, strict=True)
-    ]
-    numeric = {i for i, cells in enumerate(filled) if 2 * sum(map(is_number, cells)) > len(cells)}
-
-    def is_data(row: list[str]) -> bool:
-        cells = [row[i] for i in numeric if len(row) == width and not notation.is_missing(row[i])]
-        return bool(cells) and all(map(is_number, cells))
-
-    def is_units(row: list[str]) -> bool:
-        notes = [cell for cell in row if cell]
-        only_above_numbers = all(i in numeric for i, cell in enumerate(row) if cell)
-        worded = all(cell == "-" or not notation.is_missing(cell) for cell in notes)
-        return only_above_numbers and worded and not any(map(is_number, notes))
-
-    fitting = [i for i, row in enumerate(rows) if len(row) == width and not row[0].startswith("# ")]
-    start = fitting[0] if fitting else 0
-    header = None if told is False else _row_with_names(rows, width, names)
-    if header is None and told is not False:
-        full = next((i for i in fitting if 2 * sum(map(bool, rows[i])) > width), start)
-        first_data = next((i for i, row in enumerate(rows) if is_data(row)), full + 1)
-        wide = [i for i in range(first_data) if 2 * sum(map(bool, rows[i])) > width]
-        header = max(wide, key=lambda i: (i in fitting, len(set(rows[i]) - {""})), default=None)
-        counts_up = width > 3 and rows[full][:-1] == list(map(str, range(width - 1)))
-        if counts_up or (told and header is None):  # pandas numbers the columns that have no name
-            header = full
-        elif not told and header is not None and _reads_as_data(rows, header, numeric, notation):
-            header = None
-    if header is None:
-        # Titles are skipped, but a short row with numbers in it is data, and at fault.
-        numbered = (i for i, row in enumerate(rows[:start]) if sum(map(is_number, row)) > 1)
-        return None, next(numbered, start)
-    return header, header + 1 + (header + 1 < len(rows) and is_units(rows[header + 1]))
-
-
-def _row_with_names(rows: list[list[str]], width: int, names: Sequence[str]) -> int | None:
-    """The first row that holds the most of `names`. A number counts only if all cells are names."""
-    find = Lookup(names)
-
-    def matches(row: list[str]) -> int:
-        found = {cell for cell in row if find(cell.removeprefix("# ")) >= 0}
-        return len(found) if len(found) == len(row) > 1 else sum(not is_number(c) for c in found)
-
-    scores = [matches(row) * (2 * len(row) > width) for row in rows[: 30 if names else 0]]
-    return scores.index(max(scores)) if any(scores) else None
-
-
-def _reads_as_data(
-    rows: list[list[str]], index: int, numeric: set[int], notation: Notation
-) -> bool:
-    """Whether the row has no word above a column of numbers, and a cell that recurs below."""
-    row = rows[index]
-    if any(
-        not is_number(c) and not notation.is_missing(c) for i, c in enumerate(row) if i in numeric
-    ):
-        return False
-    return any(
-        a and a == b for below in rows[index + 1 :] for a, b in zip(row, below, strict=False)
-    )

@@ -1,19 +1,17 @@
-"""Parquet. A column of equally long lists, such as an embedding, becomes one column an entry."""
+"""Parquet, a batch of rows at a time."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet
 
-from torchsvm.data.chunk import CHUNK_VALUES, Chunk, rows_from
+from torchsvm.data.chunk import CHUNK_VALUES, Chunk, rows_from, spread_vectors
 from torchsvm.data.notation import Notation
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.readers.files import open_seekable
 
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_TYPICAL_VECTOR = 128
 
 
 def read(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Chunk]:
@@ -21,23 +19,9 @@ def read(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Chu
     with open_seekable(path) as stream:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
         fields = [f for f in file.schema_arrow if not f.name.startswith("__index_level_")]
-        vectors = [
-            field.name
-            for field in fields
-            if isinstance(field.type, _LISTS) and pa.types.is_floating(field.type.value_type)
-        ]
-        rows = max(CHUNK_VALUES // (len(fields) + 128 * len(vectors) + 1), 1024)
+        width = sum(_TYPICAL_VECTOR if pa.types.is_nested(f.type) else 1 for f in fields)
+        rows = max(CHUNK_VALUES // max(width, 1), 1024)
         for batch in file.iter_batches(rows, columns=[f.name for f in fields], use_threads=False):
-            columns, headings = [], []
-            for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                lengths = pc.list_value_length(column).unique() if name in vectors else ()
-                if len(lengths) == 1 and not column.null_count:
-                    entries = np.asarray(column.flatten()).reshape(len(column), -1).T
-                    columns += list(np.ascontiguousarray(entries))
-                    headings += [f"{name}[{index}]" for index in range(len(entries))]
-                else:
-                    columns.append(column)
-                    headings.append(name)
-            table = pa.table(columns, headings)
+            table = spread_vectors(batch)
             yield Chunk(table, str(path), rows_from(start), named=True, notation=notation)
             start += len(batch)

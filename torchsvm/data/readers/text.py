@@ -15,6 +15,7 @@ from torchsvm.data.prefetch import map_ahead
 from torchsvm.data.readers.files import open_bytes
 
 BLOCK_BYTES = 1 << 22
+_FEW_LINES = 1000
 _MOST_THREADS = 8
 _LONGEST_FIELD_LINES = 10_000
 
@@ -52,8 +53,8 @@ def read_blocks(path: Path, encoding: str, quoted: bool = False) -> Iterator[Blo
         if encoding != "utf-8":
             recoded = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8")
             stream = io.BufferedReader(recoded)
-        line = 1
-        while data := stream.read(BLOCK_BYTES):
+        line, size = 1, BLOCK_BYTES
+        while data := stream.read(size):
             parts = [data, stream.readline()]
             quotes = sum(count(part, '"') for part in parts if quoted and b'"' in part)
             while quotes % 2 and parts[-1] and len(parts) < _LONGEST_FIELD_LINES:
@@ -63,7 +64,9 @@ def read_blocks(path: Path, encoding: str, quoted: bool = False) -> Iterator[Blo
             if b"\r" in data:
                 data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             yield Block(data if data.endswith(b"\n") else data + b"\n", path, line)
-            line += count(data, "\n")
+            line += (lines := count(data, "\n"))
+            # Each block costs a little for every column, so wide rows get larger blocks.
+            size = min(2 * size, 4 * BLOCK_BYTES) if lines < _FEW_LINES else size
 
 
 def parse_blocks(parse: Callable[[Block], Chunk], blocks: Iterable[Block]) -> Iterator[Chunk]:
