@@ -8,12 +8,12 @@ from torchsvm.functional.kernels import (
     rbf_kernel,
     sigmoid_kernel,
 )
-from torchsvm.functional.losses import damped_hinge_losses, hinge_losses
+from torchsvm.functional.losses import hinge_losses
+from torchsvm.functional.smooth_hinge import smooth_hinge_losses
 from torchsvm.functional.strategies import class_pairs, vote
 
 __all__ = [
     "class_pairs",
-    "damped_hinge_losses",
     "hinge_loss",
     "hinge_losses",
     "laplacian_kernel",
@@ -21,5 +21,6 @@ __all__ = [
     "polynomial_kernel",
     "rbf_kernel",
     "sigmoid_kernel",
+    "smooth_hinge_losses",
     "vote",
 ]

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from torchsvm.functional import losses
+from torchsvm.functional import losses, smooth_hinge
 from torchsvm.functional.soft_targets import hinge_losses_by_label
 from torchsvm.functional.strategies import Strategy
 
@@ -36,7 +36,7 @@ def hinge_loss(
     check_options(reduction, label_smoothing, strategy, margin)
     strategy = resolve_strategy(strategy, squared)
     if margin is None:
-        margin = losses.DAMPED_MARGIN if strategy is None else 1.0
+        margin = smooth_hinge.SMOOTH_MARGIN if strategy is None else 1.0
     class_dim = 0 if scores.ndim == 1 else 1
     classes = losses.count_classes(scores.shape[class_dim], strategy)
     _check_shapes(scores, target, class_dim, classes, weight, sample_weight)
@@ -100,7 +100,7 @@ def _hard_losses(
     scores: Tensor, labels: Tensor, strategy: Strategy | None, squared: bool, margin: float
 ) -> Tensor:
     if strategy is None:
-        return losses.damped_hinge_losses(scores, labels, margin)
+        return smooth_hinge.smooth_hinge_losses(scores, labels, margin)
     return losses.hinge_losses(scores, labels, strategy, squared, margin)
 
 
@@ -108,7 +108,7 @@ def _losses_by_label(
     scores: Tensor, strategy: Strategy | None, squared: bool, margin: float
 ) -> Tensor:
     if strategy is None:
-        return losses.damp(hinge_losses_by_label(scores, "weston_watkins", True, margin), margin)
+        return smooth_hinge.smooth_hinge_losses_by_label(scores, margin)
     return hinge_losses_by_label(scores, strategy, squared, margin)
 
 

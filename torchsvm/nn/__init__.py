@@ -1,1 +1,29 @@
 """Kernels, feature maps, heads and losses as modules."""
+
+from torchsvm.nn.features import NystromFeatures, RandomFourierFeatures
+from torchsvm.nn.head import SVMHead
+from torchsvm.nn.kernels import (
+    LaplacianKernel,
+    LinearKernel,
+    PolynomialKernel,
+    RBFKernel,
+    SigmoidKernel,
+)
+from torchsvm.nn.loss import HingeLoss
+from torchsvm.nn.replace import find_head, replace_head
+from torchsvm.nn.trainer_loss import TrainerLoss
+
+__all__ = [
+    "HingeLoss",
+    "LaplacianKernel",
+    "LinearKernel",
+    "NystromFeatures",
+    "PolynomialKernel",
+    "RBFKernel",
+    "RandomFourierFeatures",
+    "SVMHead",
+    "SigmoidKernel",
+    "TrainerLoss",
+    "find_head",
+    "replace_head",
+]

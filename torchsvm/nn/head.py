@@ -10,6 +10,7 @@ from torchsvm.functional.precision import at_least_float32
 from torchsvm.functional.strategies import Strategy, class_pairs, vote
 from torchsvm.nn.features import FeatureMap, check_width
 from torchsvm.nn.kernels import Device
+from torchsvm.nn.notes import leave_notes
 
 MAX_PAIR_BYTES = 2**30
 
@@ -75,13 +76,9 @@ class SVMHead(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         scores = columns = self.column_scores(x)
-        # Notes on the result reach the loss through any model, with no state kept in between.
         if self.strategy == "ovo":
             scores = _untrainable(vote(columns, self.pairs, self.num_classes))
-            scores.pair_scores = columns  # type: ignore[attr-defined]
-        if self.strategy is not None:
-            scores.svm_strategy = self.strategy  # type: ignore[attr-defined]
-        return scores
+        return leave_notes(scores, self.strategy, columns if self.strategy == "ovo" else None)
 
     def column_scores(self, x: Tensor) -> Tensor:
         """One score for each row of ``weight``: pair scores for one-vs-one, else class scores."""

@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from torchsvm.functional.criterion import Reduction, check_options, hinge_loss, resolve_strategy
 from torchsvm.functional.strategies import Strategy
+from torchsvm.nn.notes import read_notes
 
 
 class HingeLoss(nn.Module):
-    """By default ``log(1 + sum_j max(0, 1 - (s_y - s_j) / 2)^2)`` over the other classes ``j``.
+    """By default the smoothed Crammer-Singer hinge of `smooth_hinge_losses`.
 
-    That is `damped_hinge_losses`, which trains under a recipe tuned for cross-entropy. Naming a
-    strategy gives its textbook loss, `hinge_losses`.
+    That trains under a recipe tuned for cross-entropy. Naming a strategy gives its textbook loss,
+    `hinge_losses`.
 
     Scores are ``(C,)``, ``(N, C)`` or ``(N, C, ...)``. The target holds class indices, or class
     probabilities shaped like the scores, which give the expected loss. The result is float32 at
@@ -26,7 +27,7 @@ class HingeLoss(nn.Module):
         label_smoothing: The share of each target to spread over all classes.
         strategy: ``"ova"``, ``"ovo"``, ``"crammer_singer"`` or ``"weston_watkins"``.
         squared: Square each violation. With no strategy, this is Tang's one-vs-all L2-SVM.
-        margin: The lead at which a row stops counting: 2 by default, 1 in the textbook losses.
+        margin: The lead at which a row stops counting: 8 by default, 1 in the textbook losses.
 
     >>> HingeLoss(squared=True)(torch.tensor([[0.5, -2.0]]), torch.tensor([0]))
     tensor(0.2500)
@@ -79,18 +80,17 @@ class HingeLoss(nn.Module):
 
     def _trainable_scores(self, scores: Tensor) -> Tensor:
         """Check the note that `SVMHead` leaves on its result, and swap votes for pair scores."""
-        wanted = getattr(scores, "svm_strategy", None)
-        if wanted is not None and wanted != (self.strategy or "weston_watkins"):
+        wanted, pair_scores = read_notes(scores)
+        if wanted is not None and wanted != (self.strategy or "crammer_singer"):
             raise ValueError(
                 f"the head has strategy={wanted!r} but the loss has strategy={self.strategy!r}; "
                 f"use HingeLoss(strategy={wanted!r})"
             )
         if self.strategy != "ovo":
             return scores
-        if wanted is None:
+        if pair_scores is None:
             raise ValueError(
                 "one-vs-one needs the unchanged output of SVMHead(strategy='ovo'); for pair scores "
                 "such as head.column_scores(x), call functional.hinge_loss(strategy='ovo')"
             )
-        pair_scores: Tensor = scores.pair_scores  # type: ignore[attr-defined]
         return pair_scores.movedim(-1, min(1, pair_scores.ndim - 1))
