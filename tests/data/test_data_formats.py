@@ -115,9 +115,9 @@ def test_a_libsvm_test_file_is_padded_or_cut_to_the_training_width(write, fit, e
 
 
 def test_the_index_base_is_fixed_once_by_the_whole_training_input(write, fit, encode, small_blocks):
-    result = fit(write("a 1:2\n" * 200 + "b 0:3\n", "train.svm"))
+    result = fit(write("1 1:2\n" * 200 + "2 0:3\n", "train.svm"))
     assert result.x[[0, -1]].tolist() == [[0, 2], [3, 0]]
-    assert encode(write("a 1:5\n", "test.svm"), result.schema).tolist() == [[0, 5]]
+    assert encode(write("1 1:5\n", "test.svm"), result.schema).tolist() == [[0, 5]]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,8 @@ def test_the_index_base_is_fixed_once_by_the_whole_training_input(write, fit, en
         ("1 1:2:3", "index:value pairs"),
         ("1 1:", "index:value pairs"),
         ("1 2:1 2:1", "twice"),
-        ("1,0 2:1", "one label"),
+        ("1,0 2:1", "one numeric label"),
+        ("python 2:1", "one numeric label"),
         ("2:1", "label is missing"),
         ("1 2:nan", "column 2: the value is NaN"),
     ],

@@ -41,6 +41,7 @@ RESAVED = {
     "tabs": saved(delimiter="\t"),
     "bars": saved(delimiter="|"),
     "all quoted": saved(quoting=csv.QUOTE_ALL),
+    "spaces": saved(delimiter=" ", quoting=csv.QUOTE_ALL),
     "single quotes": saved(quotechar="'"),
     "spaces after separators": re.sub(r",(?! )", ", ", CLEAN),
     "trailing separators": CLEAN.replace("\n", ",\n"),
@@ -59,6 +60,7 @@ RESAVED = {
     "group names": "Values,,Details,\n" + CLEAN,
     "commented header": "# " + CLEAN,
     "units": f"{HEADER}\ncm,EUR,,\n{BODY}",
+    "two files joined": CLEAN.replace("dog\n,", f"dog\n{HEADER}\n,"),
     "total": CLEAN + "Total,14229.75,,\n",
     "empty rows": CLEAN.replace("cat\n", "cat\n\n  \n", 1) + "\n",
     "rows of separators": CLEAN + ",,,\n,,,\n",
@@ -74,7 +76,16 @@ def test_a_resaved_table_reads_like_the_clean_one(text, write, fit, encode):
     assert encode(write(text), fit(write(CLEAN, "clean.csv")).schema).tolist() == X
 
 
-@pytest.mark.parametrize("text", [BODY, GERMAN.split("\n", 1)[1], "Sales report\n" + BODY])
+@pytest.mark.parametrize(
+    "text",
+    [
+        BODY,
+        GERMAN.split("\n", 1)[1],
+        "Sales report\n" + BODY,
+        "Sales report,,,\n" + BODY,
+        BODY.replace("\n", ",\n"),
+    ],
+)
 def test_without_a_header_the_labels_are_last_and_columns_match_by_position(
     text, write, fit, encode
 ):
@@ -135,19 +146,26 @@ def test_the_target_can_be_a_position(target, write, fit):
     [
         "town,price,size\nNew York,1200.25,1.5\n",
         "size,price,remark,town,label\n1.5,1200.25,hello,New York,\n",
-        "Town,PRICE,size\nnew york.,1200.25,1.5\n",
+        "Town,_PRICE,size\nnew york.,1200.25,1.5\n",
     ],
 )
 def test_prediction_columns_are_matched_by_name(text, write, fit, encode):
     assert encode(write(text, "new.csv"), fit(write(CLEAN)).schema).tolist() == X[:1]
 
 
-def test_unseen_categories_are_all_zero_and_unseen_labels_are_minus_one(write, fit):
+def test_unseen_categories_are_all_zero_and_unseen_labels_are_minus_one(write, fit, caplog):
     schema = fit(write(CLEAN)).schema
     path = write(f"{HEADER}\n1,2,Oslo,bird\n1,2,,DOG\n", "new.csv")
     for batch in (*stream(path, schema, True), read_data(path, schema).load()):
         assert (batch.x.tolist(), batch.y.tolist()) == ([[1, 2, 0, 0]] * 2, [-1, 1])
     assert read_data(path, schema).class_counts.tolist() == [0, 1]
+    assert "column 'town': unknown categories, such as 'Oslo'" in caplog.text
+
+
+def test_a_blank_last_column_is_not_guessed_at_when_it_would_shift_the_others(write, fit, encode):
+    schema = fit(write("a,1,2\nb,3,4\n"), target=0).schema
+    with pytest.raises(DataError, match="the last column is empty"):
+        encode(write("1,2,\n", "new.csv"), schema)
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,13 @@ def labels(chunk: Chunk, code: Callable[[Value], int]) -> np.ndarray:
             raise DataError("the label is missing. Fill it in, or remove the row.")
         return code(chunk.notation.word(value))
 
+    if chunk.labels is None or chunk.labels.type == pa.null():
+        raise DataError(
+            f"{chunk.file} has no labels."
+            if chunk.is_table
+            else f"{chunk.file} has no labels. An array's labels go in a file beside it: y.npy "
+            "for x.npy or x.npz, and *-labels-idx1-ubyte for *-images-idx3-ubyte."
+        )
     return translate(chunk, None, chunk.labels, read).astype(np.int64)
 
 

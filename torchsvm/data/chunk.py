@@ -12,7 +12,7 @@ from scipy import sparse
 from torchsvm.data.errors import DataError, listing
 from torchsvm.data.notation import Notation
 from torchsvm.data.options import ReadOptions
-from torchsvm.data.spelling import Lookup
+from torchsvm.data.spelling import Lookup, fold_name
 
 CHUNK_VALUES = 1 << 19
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -37,6 +37,12 @@ class Chunk:
     def names(self) -> list[str]:
         return self.x.column_names if self.is_table else list(map(str, range(self.x.shape[1])))
 
+    @property
+    def ends_blank(self) -> bool:
+        """Whether the last column is empty, as a separator at the end of each line leaves it."""
+        is_text = self.is_table and self.x.shape[1] > 1 and self.x.columns[-1].type == pa.string()
+        return is_text and not pc.max(pc.binary_length(self.x.columns[-1])).as_py()
+
     def error(self, row: SupportsInt, column: str | int | None, cause: object) -> DataError:
         in_column = "" if column is None else f", column {column!r}"
         return DataError(f"{self.file}, {self.locate(int(row))}{in_column}: {cause}")
@@ -44,7 +50,7 @@ class Chunk:
     def position(self, column: str | int) -> int:
         """Where the column is that the user named or numbered."""
         names = self.names
-        if (found := Lookup(names)(column)) >= 0:
+        if (found := Lookup(names, fold_name)(column)) >= 0:
             return found
         if str(column).removeprefix("-").isdecimal() and -len(names) <= int(column) < len(names):
             return int(column) % len(names)
@@ -53,8 +59,10 @@ class Chunk:
 
     def target_position(self, target: str | int | None) -> int:
         """Where the labels are: as told, else under the one usual name, else last if unnamed."""
-        if target is not None or not self.named:
-            return self.position(-1 if target is None else target)
+        if target is not None:
+            return self.position(target)
+        if not self.named:
+            return self.position(-2 if self.ends_blank else -1)
         usual = [found for found in map(Lookup(self.names), _USUAL_TARGETS) if found >= 0]
         if len(usual) != 1:
             raise DataError(

@@ -38,22 +38,14 @@ def ingest(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWriter) -
         else:
             chunk = chunk if label_position is None else chunk.with_labels_from(label_position)
             cells.check_finite(chunk, raw := chunk.x)
-        if chunk.labels is None or chunk.labels.null_count == len(chunk.labels):
-            raise DataError(
-                f"{chunk.file} has no labels. An array's labels go in a file beside it, such as "
-                "y.npy for x.npz, or *-labels-idx1-ubyte for *-images-idx3-ubyte."
-                if not (survey or chunk.open_ended)
-                else f"{chunk.file} has no labels."
-            )
         if isinstance(raw, sparse.csr_array):
             lowest_index = int(raw.indices.min(initial=lowest_index))
         else:
             origin = _origin(raw) if origin is None else origin
             raw = raw - origin if origin.any() else raw
         codes = cells.labels(chunk, labels.code)
-        counts = np.bincount(codes, minlength=len(labels)) + np.pad(
-            counts, (0, len(labels) - len(counts))
-        )
+        counts = np.pad(counts, (0, len(labels) - len(counts)))
+        counts += np.bincount(codes, minlength=len(labels))
         writer.append(raw, codes)
         if len(labels) > MOST_VALUES:
             break  # `find_classes` explains
@@ -84,12 +76,10 @@ def ingest(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWriter) -
 
 
 def _check_alike(first: Chunk, chunk: Chunk) -> None:
-    if (chunk.is_table, sparse.issparse(chunk.x), chunk.open_ended) != (
-        first.is_table,
-        sparse.issparse(first.x),
-        first.open_ended,
-    ):
+    if len({(c.is_table, sparse.issparse(c.x), c.open_ended) for c in (first, chunk)}) > 1:
         raise DataError(f"{chunk.file} and {first.file} are different kinds of file.")
+    if (chunk.labels is None) != (first.labels is None):
+        raise DataError(f"Of {chunk.file} and {first.file}, only one has a file of labels.")
     if not (chunk.is_table or chunk.open_ended) and chunk.x.shape[1] != first.x.shape[1]:
         raise DataError(
             f"{chunk.file} has {chunk.x.shape[1]:,} columns, "

@@ -17,6 +17,7 @@ from torchsvm.data.survey import FREE_TEXT, TOLD
 
 Scale = bool | Literal["auto"]
 MOST_CATEGORIES = 100
+_EMPTY = "empty"
 
 
 class Learned(NamedTuple):
@@ -43,13 +44,12 @@ def learn(store: Store, rows: np.ndarray | None, scale: Scale, options: ReadOpti
         return _learn_table(store, rows, scale, schema, origin)
     stats = Statistics(store, rows, {})
     if scale == "auto":
-        scale = not _is_on_one_scale(stats.low + origin, stats.high + origin)
+        scale = not _is_on_one_scale(stats.low + origin, stats.high + origin, tolerant=True)
     shift, divisor = _scaling(stats, origin, scale)
     if scale:
         schema = replace(schema, shift=tuple(shift.tolist()), scale=tuple(divisor.tolist()))
     encode = replace(schema, shift=tuple(shift - origin)).features
-    means = (stats.mean + origin - shift) / divisor
-    return Learned(schema, encode, _pooled(means, stats.variance / divisor**2))
+    return Learned(schema, encode, _pooled_variance(stats, origin - shift, divisor, slice(None)))
 
 
 def _learn_sparse(store: Store, rows: np.ndarray | None, scale: Scale, schema: Schema) -> Learned:
@@ -83,41 +83,37 @@ def _learn_table(
     for slot in numbers:
         fill, missing = float(stats.mean[slot] + origin[slot]), stats.missing[slot]
         note = f"{missing:,} missing, filled with the mean" if missing else ""
-        learned: dict[str, Any] = {"shift": float(shift[slot]), "scale": float(divisor[slot])}
-        columns[slot] = replace(columns[slot], fill=fill, note=note, **learned)
+        columns[slot] = replace(
+            columns[slot],
+            fill=fill,
+            shift=float(shift[slot]),
+            scale=float(divisor[slot]),
+            note=note,
+        )
         if missing == stats.rows:
-            columns[slot] = Column(columns[slot].name, "ignored", note="empty")
+            columns[slot] = Column(columns[slot].name, "ignored", note=_EMPTY)
 
     slots = [slot for slot, column in enumerate(columns) if column.width]
     by_name = {column.name: column for column in columns}
-    schema = replace(
-        schema,
-        num_features=sum(column.width for column in columns),
-        columns=tuple(by_name.get(column.name, column) for column in surveyed),
-    )
+    table = [by_name.get(column.name, column) for column in surveyed]
+    if not schema.has_header and table[-1].note == _EMPTY:
+        table.pop()  # only a separator at the end of each line, which other files need not have
+    schema = replace(schema, num_features=sum(c.width for c in table), columns=tuple(table))
     if not slots:
         raise DataError(f"{store.notes['file']} has no usable columns.\n{schema.describe()}")
     moved = (
         replace(c, fill=c.fill - origin[slot], shift=c.shift - origin[slot])
         for slot, c in enumerate(columns)
     )
-    from_origin = replace(schema, columns=tuple(moved))
+    from_origin = replace(schema, columns=tuple(moved))  # as the store measures its values
 
     def encode(raw: Any) -> Matrix:
         for slot, index_of_code in recode.items():
             raw[:, slot] = index_of_code[np.fmax(raw[:, slot], -1).astype(int)]
         return from_origin.features(raw if len(slots) == store.width else raw.take(slots, axis=1))
 
-    means, variances = [], []
-    for slot in slots:
-        if slot in recode:
-            counts = np.bincount(recode[slot][:-1] + 1, stats.code_counts[slot])[1:]
-            means += list(counts / stats.rows)
-            variances += list(counts / stats.rows * (1 - counts / stats.rows))
-        else:
-            means.append((columns[slot].fill - shift[slot]) / divisor[slot])
-            variances.append(stats.variance[slot] / divisor[slot] ** 2)
-    return Learned(schema, encode, _pooled(np.array(means), np.array(variances)))
+    variance = None if recode else _pooled_variance(stats, origin - shift, divisor, slots)
+    return Learned(schema, encode, variance)
 
 
 def _categories(
@@ -130,7 +126,7 @@ def _categories(
     is_unique = (distinct > 20 and 2 * distinct > filled) or 2 < distinct == filled
     if not merged or (is_unique and column.note != TOLD):
         kept = []
-        column = Column(column.name, "ignored", note=FREE_TEXT if merged else "empty")
+        column = Column(column.name, "ignored", note=FREE_TEXT if merged else _EMPTY)
     elif distinct == 1 and filled == rows:
         kept = []
         column = Column(column.name, "ignored", note="the same in every row")
@@ -140,7 +136,7 @@ def _categories(
     return column, np.array([*map(Lookup(kept), values), -1])
 
 
-def _is_on_one_scale(low: np.ndarray, high: np.ndarray, tolerant: bool = True) -> bool:
+def _is_on_one_scale(low: np.ndarray, high: np.ndarray, tolerant: bool) -> bool:
     """Whether each column that varies spans at least a quarter of the range of all together.
 
     Among many columns a quarter may fall short, as the pixels at an image's edge do.
@@ -158,5 +154,9 @@ def _scaling(stats: Statistics, origin: np.ndarray, scale: bool) -> tuple[np.nda
     return stats.mean + origin, np.sqrt(np.where(stats.variance > 0, stats.variance, 1))
 
 
-def _pooled(means: np.ndarray, variances: np.ndarray) -> float:
-    return float(variances.mean() + means.var())
+def _pooled_variance(
+    stats: Statistics, offset: np.ndarray, divisor: np.ndarray, slots: list[int] | slice
+) -> float:
+    """The variance of all entries of `(x + offset) / divisor` in these columns."""
+    means, variances = (stats.mean + offset) / divisor, stats.variance / divisor**2
+    return float(variances[slots].mean() + means[slots].var())

@@ -7,7 +7,7 @@ from typing import Any
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError, listing
 from torchsvm.data.schema import Column
-from torchsvm.data.spelling import Lookup
+from torchsvm.data.spelling import Lookup, fold_name
 
 
 class Matcher:
@@ -29,7 +29,7 @@ class Matcher:
 
     def _by_name(self, chunk: Chunk) -> dict[str, int]:
         names, positions = chunk.names, {}
-        find, repeats = Lookup(names), Counter(names)
+        find, repeats = Lookup(names, fold_name), Counter(names)
         trained = {column.name for column in self._columns}
         for column in self._columns:
             position = find(column.name)
@@ -50,6 +50,7 @@ class Matcher:
 
     def _in_order(self, chunk: Chunk) -> dict[str, int]:
         width, full = chunk.x.shape[1], len(self._columns)
+        width -= width > full and chunk.ends_blank
         if width not in (full, full - 1):
             raise DataError(
                 f"{chunk.file} has {width} columns, but the training data had {full - 1} besides "

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 Value = str | int | float | bool
 
@@ -34,17 +34,23 @@ def fold(value: Value) -> str:
     return text.removesuffix(".") or text
 
 
+def fold_name(name: Value) -> str:
+    """Like `fold`, and "SibSp", "Sib Sp" and "sib_sp" are one column."""
+    return re.sub("[ _]", "", fold(name))
+
+
 class Lookup:
     """Finds a value among known ones: by its exact spelling first, then by its folded one."""
 
-    def __init__(self, known: Sequence[Value]) -> None:
+    def __init__(self, known: Sequence[Value], key: Callable[[Value], str] = fold) -> None:
+        self._key = key
         self._exact = {str(value): index for index, value in enumerate(known)}
-        self._folded = {fold(value): index for index, value in reversed(list(enumerate(known)))}
+        self._folded = {key(value): index for index, value in reversed(list(enumerate(known)))}
 
     def __call__(self, value: Value) -> int:
         """The value's index, or -1."""
         index = self._exact.get(str(value).strip())
-        return self._folded.get(fold(value), -1) if index is None else index
+        return self._folded.get(self._key(value), -1) if index is None else index
 
 
 def merge_spellings(values: Sequence[Value], counts: Sequence[int]) -> dict[Value, int]:

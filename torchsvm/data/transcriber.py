@@ -1,6 +1,8 @@
 """Chunks to encoded batches, under a schema that is already learned."""
 
+import logging
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -11,7 +13,7 @@ from torchsvm.data.dataset import Batch, Matrix
 from torchsvm.data.errors import DataError, listing
 from torchsvm.data.matching import Matcher
 from torchsvm.data.schema import Schema
-from torchsvm.data.spelling import Lookup
+from torchsvm.data.spelling import Lookup, Value
 
 
 class Transcriber:
@@ -23,11 +25,13 @@ class Transcriber:
         self._match = Matcher(schema.columns, schema.has_header)
         self._class_index = Lookup(schema.classes)
         self._category_index = [Lookup(column.categories) for column in schema.inputs]
+        self._warned: set[int] = set()
+        self._file = ""
 
     def batch(self, chunk: Chunk, labels: bool) -> Batch:
         schema = self._schema
         chunk, raw = self._read_table(chunk.as_table()) if schema.columns else self._read(chunk)
-        if labels and chunk.labels is None:
+        if labels and chunk.labels is None and chunk.is_table:
             label = [f" {column.name!r}" for column in schema.columns if column.kind == "label"]
             known = f" Its columns are {listing(chunk.names)}." if chunk.named else ""
             raise DataError(f"{chunk.file} lacks the label column{''.join(label)}.{known}")
@@ -37,6 +41,7 @@ class Transcriber:
     def _read_table(self, chunk: Chunk) -> tuple[Chunk, Matrix]:
         if self._target is not None:
             chunk = chunk.with_labels_from(chunk.position(self._target))
+        self._check_last_column(chunk)
         found, inputs = self._match(chunk), self._schema.inputs
         raw = np.empty((len(inputs), chunk.x.shape[0]))
         for index, column in enumerate(inputs):
@@ -46,10 +51,29 @@ class Transcriber:
             elif column.kind == "date":
                 raw[index] = cells.dates(*place, column.date_format)
             else:
-                raw[index] = cells.categories(*place, self._category_index[index])
+                raw[index] = cells.categories(*place, partial(self._category, chunk.file, index))
         cells.check_finite(chunk, raw.T, [column.name for column in inputs])
         label = next(column.name for column in self._schema.columns if column.kind == "label")
         return replace(chunk, labels=found.get(label, chunk.labels)), raw.T
+
+    def _check_last_column(self, chunk: Chunk) -> None:
+        """Without the label, but with a separator after each line, all columns would shift."""
+        is_first, self._file = chunk.file != self._file, chunk.file
+        columns = self._schema.columns
+        could_shift = not chunk.named and chunk.x.shape[1] == len(columns) and columns[-1].width
+        if is_first and could_shift and chunk.ends_blank:
+            raise DataError(
+                f"{chunk.file}: the last column is empty, so the columns cannot be matched. "
+                "Remove the separator that ends each line, or write NA for missing values."
+            )
+
+    def _category(self, file: str, index: int, value: Value) -> int:
+        found, column = self._category_index[index](value), self._schema.inputs[index]
+        if found < 0 and index not in self._warned:
+            self._warned.add(index)
+            message = "%s, column %r: unknown categories, such as %r, count as missing."
+            logging.getLogger(__name__).warning(message, file, column.name, value)
+        return found
 
     def _read(self, chunk: Chunk) -> tuple[Chunk, Matrix]:
         schema, width = self._schema, self._schema.num_features

@@ -24,7 +24,8 @@ def find_classes(values: Sequence[Value], counts: Sequence[int], origin: str) ->
     if len(words) < len(classes) and {word.upper() for word in words} & {"NA", "N/A", "NULL"}:
         raise DataError(f"{origin} has missing labels: {listing(words)}. Remove those rows.")
     has_fractions = any(isinstance(value, float) for value in classes)
-    is_many, seldom_repeats = len(classes) > _FEW_CLASSES, 2 * len(classes) > rows
+    is_many = len(classes) > _FEW_CLASSES or len(classes) == rows > 5
+    seldom_repeats = 2 * len(classes) > rows
     if len(values) > MOST_VALUES or has_fractions + is_many + seldom_repeats >= 2:
         raise DataError(
             f"{origin} looks continuous or like an identifier, not like class labels: it has "

@@ -2,6 +2,7 @@
 
 import lzma
 import re
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ _LIBSVM_LINE = re.compile(
     r"^[ \t]*([^\s#]+[ \t]+)?(qid|\d+):[^\s:,;]+([ \t]+(\d+:|#)|\s*$)", re.MULTILINE
 )
 _DAMAGE = (
-    *(OSError, EOFError, ValueError),
+    *(OSError, EOFError, ValueError, tokenize.TokenError),
     *(pa.ArrowException, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
 )
 

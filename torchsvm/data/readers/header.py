@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from torchsvm.data.notation import Notation, is_number
-from torchsvm.data.spelling import Lookup
+from torchsvm.data.spelling import Lookup, fold_name
 
 _MOST_TITLE_ROWS = 30
 _LABEL_HEADINGS = ("label", "target", "class")
@@ -17,6 +17,7 @@ class FirstRows:
         self._width = width
         self._is_missing = notation.is_missing
         body = [row for row in rows[len(rows) // 2 :] if len(row) == width]
+        body = [row for row in body if row != rows[0]] or body
         self._numeric = {
             position
             for position, cells in enumerate(zip(*body, strict=True))
@@ -32,7 +33,8 @@ class FirstRows:
         if header is None:
             # Titles are skipped, but a short row of numbers is data, to be reported as faulty.
             is_data = (
-                self._fits(index) or sum(map(is_number, row)) > 1
+                (self._fits(index) and not self._is_padded_title(row))
+                or sum(map(is_number, row)) > 1
                 for index, row in enumerate(self._rows)
             )
             return None, next((index for index, found in enumerate(is_data) if found), 0)
@@ -41,7 +43,7 @@ class FirstRows:
 
     def _row_with(self, names: Sequence[str]) -> int | None:
         """The first row with the most of `names`. Numbers count only if all cells are names."""
-        find = Lookup(names)
+        find = Lookup(names, fold_name)
 
         def matches(row: list[str]) -> int:
             found = {cell for cell in row if find(cell.removeprefix("# ")) >= 0}
@@ -69,6 +71,9 @@ class FirstRows:
     def _fits(self, index: int) -> bool:
         return len(self._rows[index]) == self._width and not self._rows[index][0].startswith("# ")
 
+    def _is_padded_title(self, row: list[str]) -> bool:
+        return len(row) > 2 and not any(row[1:]) and not is_number(row[0])
+
     def _is_data(self, index: int) -> bool:
         """Whether the row has numbers where the rows below do, or shares a word with them."""
         if not self._fits(index):
@@ -82,6 +87,7 @@ class FirstRows:
         return any(
             cell == other and cell and not is_number(cell)
             for below in self._rows[index + 1 :]
+            if below != self._rows[index]  # joined files repeat their header
             for cell, other in zip(self._rows[index], below, strict=False)
         )
 

@@ -96,7 +96,7 @@ def detect(block: Block, options: ReadOptions, names: Sequence[str], notation: N
             f"but line {first_line} and the rows after it have {width}."
         )
     cells = [cell or f"Unnamed: {i}" for i, cell in enumerate([*cells, *[""] * width][:width])]
-    return Layout(dialect, cells, width, first_line, rows)
+    return Layout(dialect, cells, width, first_line, [row for row in rows if row != cells])
 
 
 def _detect_dialect(head: Block, separator: str | None) -> Dialect:
@@ -104,9 +104,10 @@ def _detect_dialect(head: Block, separator: str | None) -> Dialect:
     if lines and lines[0].startswith("sep=") and len(lines[0].encode()) == 5:
         separator = separator or lines[0][4]
     lines = [line for line in lines if not line.startswith(("#", "```", "sep="))]
-    common = [mark for mark in ",;\t| " if 2 * sum(mark in line for line in lines) > len(lines)]
-    present = [mark for mark in ",;\t|" if lines and mark in lines[0]]
-    candidates = [separator] if separator else [m for m in common if m != " "] or present or common
+    bare = [re.sub('"[^"]*"', "", line) for line in lines]
+    common = [mark for mark in ",;\t| " if 2 * sum(mark in line for line in bare) > len(bare)]
+    in_last = [mark for mark in ",;\t|" if bare and mark in bare[-1]]  # below a long title
+    candidates = [separator] if separator else [m for m in common if m != " "] or in_last or common
     sample = "\n".join(lines)
     # The detector takes a quarter of a second to start, so it is asked only where there is doubt.
     if len(candidates) <= 1 and not _ODD_QUOTING.search(sample):

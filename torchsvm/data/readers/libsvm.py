@@ -16,7 +16,9 @@ from torchsvm.data.options import ReadOptions
 from torchsvm.data.readers.text import Block, count, parse_blocks, read_blocks
 
 LARGEST_INDEX = 1 << 26
-_EXPECTED = f"expected a label, then index:value pairs with indices from 0 to {LARGEST_INDEX:,}"
+_EXPECTED = (
+    f"expected one numeric label, then index:value pairs with indices from 0 to {LARGEST_INDEX:,}"
+)
 
 
 def read(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Chunk]:
@@ -59,8 +61,7 @@ def _parse(block: Block) -> Chunk:
         raise DataError(_EXPECTED)
 
     labels = words.values.take(pa.array(line_starts[:-1], mask=~has_label))
-    if pc.any(pc.match_substring_regex(labels, "[,`]")).as_py():
-        raise DataError("expected one label for the row")
+    labels.cast(pa.float64())  # only a check: as text, large whole numbers stay exact
     pairs = word_starts[:-1][is_pair]
     indices = halves.values.take(pairs).cast(pa.int32()).to_numpy().copy()
     values = halves.values.take(pairs + 1).cast(pa.float64()).to_numpy().copy()
