@@ -118,3 +118,9 @@ def test_stale_and_old_stores_are_removed_but_open_ones_still_read(write, fit, c
     fit(write(TEXT, "new.csv"))
     assert len(stores(cache) - {old}) == len(stores(cache)) == 2
     assert gone.rows.load().x.sum() == 10
+
+
+def test_a_store_from_another_locale_does_not_stop_a_build(write, fit):
+    fit(write(TEXT, "caf\N{LATIN SMALL LETTER E WITH ACUTE}.csv"))
+    with mock.patch.dict(os.environ, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0"):
+        assert start(write(TEXT), "pass").communicate()[0].split() == ["parsed", "10.0"]

@@ -113,7 +113,7 @@ def _sources(folder: Path) -> dict[str, Any]:
 
 
 def _is_unchanged(sources: dict[str, Any]) -> bool:
-    with suppress(OSError, KeyError):
+    with suppress(OSError, KeyError, UnicodeError):  # a path may come from another locale
         return _stamps(sources["paths"]) == sources["stamps"]
     return False
 

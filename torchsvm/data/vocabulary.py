@@ -7,6 +7,7 @@ from torchsvm.data.spelling import Value, canonical, merge_spellings
 
 MOST_VALUES = 50_000
 _FEW_CLASSES = 20
+_FEW_FRACTIONS = 11  # ratings from 0 to 5 in halves
 
 
 class Vocabulary(dict[Value, int]):
@@ -24,7 +25,8 @@ def find_classes(values: Sequence[Value], counts: Sequence[int], origin: str) ->
     if len(words) < len(classes) and {word.upper() for word in words} & {"NA", "N/A", "NULL"}:
         raise DataError(f"{origin} has missing labels: {listing(words)}. Remove those rows.")
     has_fractions = any(isinstance(value, float) for value in classes)
-    is_many = len(classes) > _FEW_CLASSES or len(classes) == rows > 5
+    few = _FEW_FRACTIONS if has_fractions else _FEW_CLASSES
+    is_many = len(classes) > few or len(classes) == rows > 5
     seldom_repeats = 2 * len(classes) > rows
     if len(values) > MOST_VALUES or has_fractions + is_many + seldom_repeats >= 2:
         raise DataError(
