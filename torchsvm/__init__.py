@@ -19,6 +19,7 @@ _HOMES = {
     "SVMHead": "nn.head",
     "HingeLoss": "nn.loss",
     "replace_head": "nn.replace",
+    "TrainerLoss": "nn.trainer_loss",
 }
 __all__ = [*_HOMES, "functional"]
 
