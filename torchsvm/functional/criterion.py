@@ -40,40 +40,39 @@ def hinge_loss(
     class_dim = 0 if scores.ndim == 1 else 1
     classes = losses.count_classes(scores.shape[class_dim], strategy)
     _check_shapes(scores, target, class_dim, classes, weight, sample_weight)
-    scores = scores.movedim(class_dim, -1)
-    row_shape = scores.shape[:-1]
-    scores = scores.flatten(0, -2) if class_dim else scores[None]
+    row_shape = scores.shape[:class_dim] + scores.shape[class_dim + 1 :]
+    scores = _as_rows(scores)
     dtype = torch.promote_types(scores.dtype, torch.float32)
+    weight = None if weight is None else weight.to(dtype)
 
+    shares = counted = None
     if target.is_floating_point():
-        shares = target.movedim(class_dim, -1).reshape(-1, classes).to(dtype)
-        counted = torch.ones_like(shares[:, 0], dtype=torch.bool)
+        shares = _as_rows(target).to(dtype)
     else:
-        labels = target.reshape(-1).long()
-        counted = labels != ignore_index
-        labels = labels * counted
-        _check_labels(labels, classes)
-        shares = None
+        labels, counted = _checked_labels(target.reshape(-1).long(), classes, ignore_index)
         if label_smoothing:
             shares = (labels[:, None] == torch.arange(classes, device=labels.device)).to(dtype)
 
     if shares is None:
-        row_weights = counted.to(dtype) if weight is None else weight.to(dtype)[labels]
-        rows = row_weights * _hard_losses(scores, labels, strategy, squared, margin)
+        rows = _hard_losses(scores, labels, strategy, squared, margin)
+        row_weights = None if weight is None else weight[labels]
+        rows = _times(rows, row_weights)
     else:
-        shares = shares * (1 - label_smoothing) + label_smoothing / classes
-        shares = shares if weight is None else shares * weight.to(dtype)
-        row_weights = shares.sum(1)
+        shares = _times(shares * (1 - label_smoothing) + label_smoothing / classes, weight)
         rows = (shares * _losses_by_label(scores.to(dtype), strategy, squared, margin)).sum(1)
+        row_weights = shares.sum(1)
 
-    rows, row_weights = rows.where(counted, 0.0), row_weights * counted
+    if counted is not None:
+        rows, row_weights = rows.where(counted, 0.0), _times(counted.to(dtype), row_weights)
     if sample_weight is not None:
         sample_weight = sample_weight.reshape(-1).to(dtype)
-        rows, row_weights = rows * sample_weight, row_weights * sample_weight
+        rows, row_weights = rows * sample_weight, _times(sample_weight, row_weights)
     if reduction == "none":
         return rows.reshape(row_shape)
     if reduction == "sum":
         return rows.sum()
+    if row_weights is None:
+        return rows.mean()
     total = row_weights.sum()
     return rows.sum() / total.where(total != 0, 1.0)
 
@@ -134,12 +133,34 @@ def _check_shapes(
         raise ValueError(f"sample_weight must have shape {rows}, got {tuple(sample_weight.shape)}")
 
 
-def _check_labels(labels: Tensor, classes: int) -> None:
+def _checked_labels(
+    labels: Tensor, classes: int, ignore_index: int
+) -> tuple[Tensor, Tensor | None]:
+    """Labels that are safe to index by, and which rows count; None if plainly all do."""
+    is_readable = not (torch.compiler.is_compiling() or labels.is_meta)
+    if is_readable and len(labels):
+        lowest, highest = map(int, labels.aminmax())
+        if lowest >= 0 and highest < classes and not lowest <= ignore_index <= highest:
+            return labels, None
+    counted = labels != ignore_index
+    labels = labels * counted
     wrong = (labels < 0) | (labels >= classes)
-    if torch.compiler.is_compiling():  # a graph cannot read the label back to name it
+    if not is_readable:
         torch._assert_async(~wrong.any(), "a label is outside the range of the classes")
-    elif not labels.is_meta and wrong.any():
+    elif wrong.any():
         raise ValueError(
             f"label {labels[wrong][0].item()} is out of range: "
             f"{classes} classes have labels 0 to {classes - 1}"
         )
+    return labels, counted
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    """``(C,)`` or ``(N, C, ...)`` as ``(rows, C)``."""
+    if tensor.ndim == 1:
+        return tensor[None]
+    return tensor if tensor.ndim == 2 else tensor.movedim(1, -1).flatten(0, -2)
+
+
+def _times(values: Tensor, factor: Tensor | None) -> Tensor:
+    return values if factor is None else values * factor

@@ -30,7 +30,7 @@ def smooth_hinge_losses(scores: Tensor, labels: Tensor, margin: float = SMOOTH_M
     if torch.compiler.is_compiling():  # compilers fuse the plain form themselves
         lead = _lead(scores, labels, temperature)
     else:
-        lead = _FastLead.apply(scores, labels, temperature)[0]
+        lead = _FastLead.apply(scores, labels, temperature * math.log(2))[0]
     return _rounded_hinge(lead, margin).squeeze(1)
 
 
@@ -62,20 +62,25 @@ def _lead(scores: Tensor, labels: Tensor, temperature: float) -> Tensor:
     return scores.gather(1, labels) - temperature * rivals
 
 
+def _rival_terms(scores: Tensor, labels: Tensor, unit: float) -> tuple[Tensor, Tensor]:
+    """``2^(s_j / unit - top)`` for each rival, and ``top``. exp2 is several times exp's speed."""
+    terms = _scaled_rivals(scores, labels, 1 / unit)
+    top = terms.detach().amax(1, keepdim=True)
+    return terms.sub_(top).exp2_(), top
+
+
 class _FastLead(torch.autograd.Function):
     """`_lead` in one ``N x C`` tensor, which the backward pass turns into the gradient in place."""
 
     @staticmethod
-    def forward(scores: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, ...]:
-        unit = temperature * math.log(2)  # exp2 is several times faster than exp
-        terms = _scaled_rivals(scores, labels, 1 / unit)
-        top = terms.amax(1, keepdim=True)
-        total = terms.sub_(top).exp2_().sum(1, keepdim=True)
+    def forward(scores: Tensor, labels: Tensor, unit: float) -> tuple[Tensor, ...]:
+        terms, top = _rival_terms(scores, labels, unit)
+        total = terms.sum(1, keepdim=True)
         return scores.gather(1, labels) - unit * (top + total.log2()), terms, total
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        scores, labels, ctx.temperature = inputs
+        scores, labels, ctx.unit = inputs
         _, ctx.terms, ctx.total = output
         ctx.mark_non_differentiable(ctx.terms, ctx.total)
         ctx.set_materialize_grads(False)
@@ -88,7 +93,8 @@ class _FastLead(torch.autograd.Function):
         scores, labels = ctx.saved_tensors
         terms, ctx.terms = ctx.terms, None
         if terms is None or torch.is_grad_enabled():  # a second pass, or a second derivative
-            gradient = _scaled_rivals(scores, labels, 1 / ctx.temperature).softmax(1) * -upstream
+            terms, _top = _rival_terms(scores, labels, ctx.unit)
+            gradient = terms * (-upstream / terms.sum(1, keepdim=True))
         else:
             gradient = terms.mul_(-upstream / ctx.total)
         return gradient.scatter_(1, labels, upstream), None, None

@@ -7,15 +7,20 @@ from torch import Tensor, nn
 
 from torchsvm.functional.precision import at_least_float32, without_autocast
 from torchsvm.nn.kernels import Device, Gamma, GammaKernel, LaplacianKernel, RBFKernel
-from torchsvm.nn.moments import RunningMoments
+from torchsvm.nn.moments import RunningMoments, discount_drift
 
 LANDMARK_STEP = 0.2
+# A kernel's features have unit length, far shorter than a hidden layer's. These gains let a head
+# on a map that follows a backbone keep up at that backbone's learning rate.
+FOURIER_GAIN = 2.0
+NYSTROM_GAIN = 8.0
 
 
 class FeatureMap(nn.Module):
     """Maps ``(..., in_features)`` to ``(..., out_features)``, working in float32 at least."""
 
     follows_gamma: Tensor
+    head_gain = 1.0  # what `SVMHead` multiplies the features by, unless told otherwise
 
     def __init__(
         self,
@@ -45,7 +50,8 @@ class FeatureMap(nn.Module):
         with without_autocast(x.device):
             rows = at_least_float32(x).reshape(-1, self.in_features)
             if not self.is_static() and self.moments.wants(rows):
-                self.track(rows.detach())
+                follows = self.track(rows.detach())
+                rows = discount_drift(rows, follows) if self.training else rows
             features = self.transform(rows)
         return features.reshape(*x.shape[:-1], self.out_features).to(self.moments.mean.dtype)
 
@@ -53,8 +59,8 @@ class FeatureMap(nn.Module):
         """The features of ``(n, in_features)`` rows. Changes no state."""
         raise NotImplementedError
 
-    def track(self, rows: Tensor) -> None:
-        """Follow the distribution that these rows come from."""
+    def track(self, rows: Tensor) -> Tensor:
+        """Follow the distribution that these rows come from; say whether the map moves with it."""
         raise NotImplementedError
 
     def is_static(self) -> bool:
@@ -128,6 +134,8 @@ class RandomFourierFeatures(FeatureMap):
         phase = torch.rand(out_features, generator=generator, device="cpu") * (2 * math.pi)
         self.register_buffer("frequencies", frequencies.to(self.moments.mean))
         self.register_buffer("phase", phase.to(self.moments.mean))
+        if not self.is_static() and (self.phase.is_meta or not self.kernel.is_set):
+            self.head_gain = FOURIER_GAIN
 
     def projection(self) -> tuple[Tensor, Tensor]:
         """``weight`` and ``phase`` with ``self(x) = sqrt(2 / D) cos(x @ weight.T + phase)``."""
@@ -140,8 +148,9 @@ class RandomFourierFeatures(FeatureMap):
         angles = nn.functional.linear(scaled, frequencies, phase)
         return angles.cos() * math.sqrt(2 / self.out_features)
 
-    def track(self, rows: Tensor) -> None:
+    def track(self, rows: Tensor) -> Tensor:
         self._follow_gamma(self.moments.update(rows, self._gamma_is_open()))
+        return self.follows_gamma.clone()
 
     def _bandwidth(self) -> Tensor:
         gamma = at_least_float32(self.kernel.log_gamma).exp()
@@ -195,12 +204,13 @@ class NystromFeatures(FeatureMap):
         self.has_own_landmarks = landmarks is None
         like = self.moments.mean
         if landmarks is None:
+            self.head_gain = NYSTROM_GAIN
             generator = _generator(seed)
             landmarks = torch.randn(out_features, in_features, generator=generator, device="cpu")
         elif isinstance(self.kernel, GammaKernel):
             self.kernel.adapt(in_features, landmarks.double().var(correction=0))
         self.register_buffer("landmarks", landmarks.to(like, copy=True))
-        self.register_buffer("whitening", self._whitening_for(self.landmarks))
+        self.register_buffer("whitening", _inverse_root(self._landmark_gram()).to(like))
         self.register_buffer("follows_landmarks", like.new_tensor(self.has_own_landmarks).bool())
         # The moments at which the landmarks were last placed.
         self.register_buffer("anchor_mean", self.moments.mean.clone())
@@ -217,19 +227,29 @@ class NystromFeatures(FeatureMap):
         return not (self.has_own_landmarks or learns_kernel)
 
     @torch.no_grad()
-    def track(self, rows: Tensor) -> None:
+    def track(self, rows: Tensor) -> Tensor:
         counted = self.moments.update(rows, torch.ones_like(self.follows_landmarks))
         steps = self.moments.steps
         # Features move fastest at the start, so steps 1, 2, 4, ... refresh as well.
         due = counted & ((steps % self.refresh_every == 0) | (steps & (steps - 1) == 0))
-        if not torch.compiler.is_compiling() and not due:
-            return
+        if torch.compiler.is_compiling() or due.is_meta or due:
+            self._refresh(rows, due)
+        return self.follows_landmarks.clone()
+
+    def _refresh(self, rows: Tensor, due: Tensor) -> None:
+        """Changes nothing unless ``due``, since a compiled graph cannot skip the call."""
         self._follow_gamma(due)
         move = due & self.follows_landmarks
         self.landmarks.copy_(torch.where(move, self._moved_landmarks(rows), self.landmarks))
         self.anchor_mean.copy_(self.moments.mean.where(move, self.anchor_mean))
         self.anchor_variance.copy_(self.moments.variance.where(move, self.anchor_variance))
-        self._rewhiten(due)
+        gram = self._landmark_gram()
+        if torch.compiler.is_compiling():
+            kept = self.whitening.to(gram.dtype, copy=True)
+            root = torch.cond(due, _inverse_root, lambda _: kept.clone(), (gram,))
+        else:
+            root = _inverse_root(gram)
+        self.whitening.copy_(root)
 
     def _moved_landmarks(self, rows: Tensor) -> Tensor:
         """The landmarks, shifted and scaled with the data and then nudged by a k-means step.
@@ -246,25 +266,9 @@ class NystromFeatures(FeatureMap):
         first = _spread_over(rows, offsets)
         return self.moments.mean + torch.where(self.moments.steps <= 1, first, nudged)
 
-    def _rewhiten(self, due: Tensor) -> None:
-        if torch.compiler.is_compiling():
-            gram = self._landmark_gram(self.landmarks)
-            whitening = torch.cond(
-                due,
-                lambda gram, old: _inverse_root(gram).to(old.dtype).contiguous(),
-                lambda _, old: old.clone(),
-                (gram, self.whitening),
-            )
-        else:
-            whitening = self._whitening_for(self.landmarks)
-        self.whitening.copy_(whitening)
-
-    def _landmark_gram(self, landmarks: Tensor) -> Tensor:
-        return self.kernel(at_least_float32(landmarks), at_least_float32(landmarks))
-
-    @torch.no_grad()
-    def _whitening_for(self, landmarks: Tensor) -> Tensor:
-        return _inverse_root(self._landmark_gram(landmarks)).to(landmarks.dtype)
+    def _landmark_gram(self) -> Tensor:
+        landmarks = at_least_float32(self.landmarks)
+        return self.kernel(landmarks, landmarks).detach()
 
 
 def check_width(x: Tensor, in_features: int) -> None:
@@ -306,8 +310,7 @@ def _inverse_root(gram: Tensor) -> Tensor:
 
     Eigenvalues lost in rounding are raised, not dropped, so the result is invertible.
     """
-    precise = gram if gram.device.type == "mps" else gram.double()
-    values, vectors = torch.linalg.eigh(precise)
+    values, vectors = torch.linalg.eigh(gram.double())
     values = values.abs()
     floor = (values.amax() * torch.finfo(gram.dtype).eps).clamp_min(1e-12)
-    return (vectors * values.maximum(floor).rsqrt()) @ vectors.T
+    return ((vectors * values.maximum(floor).rsqrt()) @ vectors.T).to(gram.dtype)

@@ -16,7 +16,7 @@ MAX_PAIR_BYTES = 2**30
 
 
 class SVMHead(nn.Module):
-    """``weight @ features(x) + bias``: ``(..., in_features)`` to ``(..., num_classes)`` scores.
+    """``gain * weight @ features(x) + bias``, from ``(..., in_features)`` to class scores.
 
     Args:
         in_features: Width of the input.
@@ -27,6 +27,8 @@ class SVMHead(nn.Module):
             a row of ``weight`` for each pair of classes and returns votes. The other strategies
             share one layout, so by default the loss alone decides among them.
         bias: Whether to learn a bias.
+        gain: A fixed factor on the features, which sets how fast ``weight`` learns. The default is
+            1, except over a feature map that sets itself up from the batches.
         max_pair_bytes: Refuse a one-vs-one ``weight`` larger than this.
 
     >>> SVMHead(8, 4, strategy="ovo")(torch.zeros(5, 8)).shape
@@ -34,6 +36,7 @@ class SVMHead(nn.Module):
     """
 
     pairs: Tensor
+    gain: Tensor | None
 
     def __init__(
         self,
@@ -43,6 +46,7 @@ class SVMHead(nn.Module):
         features: nn.Module | None = None,
         strategy: Strategy | None = None,
         bias: bool = True,
+        gain: float | None = None,
         max_pair_bytes: float = MAX_PAIR_BYTES,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -52,6 +56,8 @@ class SVMHead(nn.Module):
             raise ValueError(f"an SVM needs at least two classes, got num_classes={num_classes}")
         if strategy is not None:
             check_strategy(strategy)
+        if gain is not None and not 0 < gain < math.inf:
+            raise ValueError(f"gain must be positive, got {gain!r}")
         self.in_features, self.num_classes, self.strategy = in_features, num_classes, strategy
         width = _output_width(features, in_features)
         columns = num_classes
@@ -61,6 +67,10 @@ class SVMHead(nn.Module):
         self.features = None if features is None else features.to(device=device, dtype=dtype)
         self.weight = nn.Parameter(torch.empty(columns, width, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.weight.new_empty(columns)) if bias else None
+        if gain is None and features is not None:
+            gain = features.head_gain if isinstance(features, FeatureMap) else 1.0
+        # A linear head has no such buffer, so its state is that of nn.Linear.
+        self.register_buffer("gain", None if gain is None else self.weight.new_tensor(gain))
         self.reset_parameters()
 
     @property
@@ -68,8 +78,8 @@ class SVMHead(nn.Module):
         return self.num_classes
 
     def reset_parameters(self) -> None:
-        """Start as `nn.Linear` does. A kernel's features have unit length, not unit entries."""
-        bound = 1.0 if isinstance(self.features, FeatureMap) else self.weight.shape[1] ** -0.5
+        """Start as `nn.Linear` does, except that a kernel's features do not grow with width."""
+        bound = 0.1 if isinstance(self.features, FeatureMap) else self.weight.shape[1] ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
@@ -84,15 +94,18 @@ class SVMHead(nn.Module):
         """One score for each row of ``weight``: pair scores for one-vs-one, else class scores."""
         check_width(x, self.in_features)
         features = x if self.features is None else self.features(x)
-        return nn.functional.linear(features, self.weight, self.bias)
+        return nn.functional.linear(features, self._gained_weight(), self.bias)
 
     def penalty(self) -> Tensor:
-        """``0.5 |weight|^2``, the term that widens the margin. The bias is free."""
-        return 0.5 * at_least_float32(self.weight).square().sum()
+        """``0.5 |gain * weight|^2``, the term that widens the margin. The bias is free."""
+        return 0.5 * at_least_float32(self._gained_weight()).square().sum()
 
     def extra_repr(self) -> str:
         strategy = "" if self.strategy is None else f", strategy={self.strategy!r}"
         return f"in_features={self.in_features}, num_classes={self.num_classes}{strategy}"
+
+    def _gained_weight(self) -> Tensor:
+        return self.weight if self.gain is None else self.gain * self.weight
 
 
 def _output_width(features: nn.Module | None, in_features: int) -> int:

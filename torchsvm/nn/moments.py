@@ -30,9 +30,9 @@ class RunningMoments(nn.Module):
 
     def wants(self, x: Tensor) -> bool:
         """Whether to show this batch to `update`. Compiled inference never changes state."""
-        if x.is_meta or x.numel() == 0:
-            return False
-        return self.training or not (torch.compiler.is_compiling() or bool(self.is_set))
+        if self.training:
+            return x.numel() > 0
+        return not (torch.compiler.is_compiling() or x.is_meta or x.numel() == 0 or self.is_set)
 
     @torch.no_grad()
     def update(self, rows: Tensor, enabled: Tensor) -> Tensor:
@@ -56,3 +56,17 @@ class RunningMoments(nn.Module):
         by_rule = kernel.gamma_by_rule(len(self.mean), at_least_float32(self.variance)).log()
         kernel.log_gamma.copy_(torch.where(when, by_rule, kernel.log_gamma))
         kernel.is_set.logical_or_(when)
+
+
+def discount_drift(rows: Tensor, enabled: Tensor) -> Tensor:
+    """The same rows, with BatchNorm's gradient: none towards shifting or scaling the whole batch.
+
+    A map that follows the moments undoes such moves, so a backbone would repeat them for ever.
+    """
+    if rows.shape[0] < 2 or not rows.requires_grad:
+        return rows
+    mean = rows.mean(0)
+    variance = (rows - mean).square().mean()
+    growth = (variance - variance.detach()) / (2 * variance.detach()).clamp_min(1e-12)
+    zero = (mean - mean.detach()) + (rows - mean).detach() * growth
+    return rows - zero * enabled

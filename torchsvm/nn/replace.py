@@ -139,7 +139,7 @@ def _shape(layer: Any) -> tuple[int, int]:
 
 def _is_plain(layer: nn.Module) -> bool:
     """Whether the layer's weight has a row for each class and a column for each input."""
-    return not isinstance(layer, SVMHead) or (layer.features is None and layer.strategy != "ovo")
+    return not isinstance(layer, SVMHead) or (layer.gain is None and layer.strategy != "ovo")
 
 
 def _take_weights(head: SVMHead, old: Any) -> None:
