@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from torchsvm.data.errors import DataError
+
 Matrix: TypeAlias = np.ndarray | sparse.csr_array
 CACHED_VALUES = 1 << 17  # a block of this many float64 values stays in the CPU's cache
 
@@ -94,6 +96,15 @@ class ArrayDataset(Dataset):
     def take(self, indices: np.ndarray) -> Batch:
         x = self.x[indices] if self.is_sparse else np.ascontiguousarray(self.x[indices])
         return Batch(x, self.y[indices], None if self.weight is None else self.weight[indices])
+
+    def check(self) -> None:
+        """Refuse rows that nothing can be learned from."""
+        if self.x.ndim != 2 or self.y.shape != self.x.shape[:1]:
+            raise DataError(
+                f"Expected rows and a label each, got {self.x.shape} and {self.y.shape}."
+            )
+        if not np.isfinite(self.x.data if self.is_sparse else self.x).all():
+            raise DataError("The features contain NaN or infinite values.")
 
     def load(self) -> Batch:
         """All rows: the caller's own arrays, unless they are read-only or not contiguous."""

@@ -16,7 +16,12 @@ def holdout_counts(class_counts: np.ndarray, fraction: float) -> np.ndarray:
 
 
 def split(
-    store: Store, class_of_code: np.ndarray, counts: np.ndarray, held: np.ndarray, seed: int
+    store: Store,
+    class_of_code: np.ndarray,
+    counts: np.ndarray,
+    held: np.ndarray,
+    seed: int,
+    fold: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The training rows and the held-out rows, given how many each class has and gives."""
     rng = np.random.default_rng(seed)
@@ -34,7 +39,8 @@ def split(
             by_class, firsts = np.argsort(y, kind="stable"), here.cumsum() - here
             is_held = np.zeros(len(y), bool)
             for label in np.flatnonzero(quota):
-                chosen = rng.choice(here[label], quota[label], replace=False, shuffle=False)
+                shuffled = rng.permutation(here[label])
+                chosen = np.roll(shuffled, -fold * quota[label])[: quota[label]]
                 is_held[by_class[firsts[label] + chosen]] = True
             rows_left -= here
             held_left -= quota

@@ -33,6 +33,7 @@ def read_training_data(
     holdout: float = 0.0,
     max_holdout_rows: int | None = None,
     seed: int = 0,
+    fold: int = 0,
     cache_dir: str | os.PathLike[str] | None = None,
     progress: bool = False,
     **options: Any,
@@ -45,6 +46,7 @@ def read_training_data(
         holdout: The share of each class to keep from training, and from the schema.
         max_holdout_rows: Lowers that share, so that about this many rows at most are held out.
         seed: Picks the held-out rows.
+        fold: Each fold of a seed holds out the next share of the rows.
         cache_dir: Where parsed files are kept.
         progress: Whether a long read shows its progress on stderr.
         options: The fields of `ReadOptions`, `target` among them.
@@ -66,7 +68,7 @@ def read_training_data(
         holdout = min(holdout, max_holdout_rows / len(store))
     held = holdout_counts(counts, holdout)
     rows, held_rows = (
-        split(store, class_of_code, counts, held, seed) if held.any() else (None, None)
+        split(store, class_of_code, counts, held, seed, fold) if held.any() else (None, None)
     )
     schema, encode, variance = learn(store, rows, scale, reading)
     train = StoredDataset(store, schema, rows, encode, class_of_code)

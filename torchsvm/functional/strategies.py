@@ -36,3 +36,15 @@ def vote(pair_scores: Tensor, pairs: Tensor, num_classes: int) -> Tensor:
     margin = zeros.scatter_add(0, first, flat).scatter_add(0, second, -flat)
     scores = wins + margin / (3 * (margin.abs() + 1))
     return scores.T.reshape(*pair_scores.shape[:-1], num_classes)
+
+
+def pair_columns(num_classes: int, device: torch.device | str | None = None) -> Tensor:
+    """``(classes, classes - 1)``: the one-vs-one columns of each class, in the order of its rivals.
+
+    >>> pair_columns(3).tolist()
+    [[0, 1], [0, 2], [1, 2]]
+    """
+    own = torch.arange(num_classes, device=device)[:, None]
+    rival = own[:-1].T + (own[:-1].T >= own)
+    first, second = own.minimum(rival), own.maximum(rival)
+    return first * (2 * num_classes - first - 3) // 2 + second - 1

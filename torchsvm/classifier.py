@@ -1,0 +1,92 @@
+"""A fitted model with everything that predicting needs. It needs neither Lightning nor scikit-learn."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsvm.data.schema import Schema
+from torchsvm.functional.products import chunks, full_precision
+from torchsvm.functional.strategies import vote
+from torchsvm.nn.calibration import Calibration
+from torchsvm.nn.scorer import Scorer
+from torchsvm.nn.svm import SVM
+
+
+@dataclass(eq=False)
+class Classifier:
+    """Scores encoded rows (arrays, tensors or SciPy rows) in bounded memory.
+
+    Attributes:
+        svm: The module.
+        classes: The labels, in the order of the class indices.
+        calibration: Turns scores into probabilities.
+        schema: How a file's rows are encoded, if training read files.
+        support: For an exact model, the training rows that are its support vectors.
+        about: Plain JSON facts about the fit: its settings, steps and convergence.
+    """
+
+    svm: SVM
+    classes: list[Any]
+    calibration: Calibration = field(default_factory=Calibration)
+    schema: Schema | None = None
+    support: Tensor | None = None
+    about: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._scorer: Scorer | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scorer": None}
+
+    def column_scores(self, x: Any) -> Tensor:
+        """Pair scores for one-vs-one, else class scores."""
+        return _join(list(self._column_chunks(x)))
+
+    def class_scores(self, x: Any) -> Tensor:
+        return _join([self.to_class_scores(columns) for columns in self._column_chunks(x)])
+
+    def predict(self, x: Any) -> Tensor:
+        """Class indices."""
+        return _join([self._decide(columns) for columns in self._column_chunks(x)])
+
+    def probabilities(self, x: Any) -> Tensor:
+        calibration, is_paired = (
+            self.calibration.to(self.svm.coef.device),
+            self.svm.strategy == "ovo",
+        )
+        return _join(
+            [
+                calibration(self.to_class_scores(columns), columns if is_paired else None)
+                for columns in self._column_chunks(x)
+            ]
+        )
+
+    def to_class_scores(self, columns: Tensor) -> Tensor:
+        svm = self.svm
+        if svm.strategy != "ovo":
+            return columns
+        return vote(columns, svm.pairs, svm.num_classes)
+
+    def _decide(self, columns: Tensor) -> Tensor:
+        if columns.shape[1] == 1:
+            return (columns[:, 0] <= 0).long()
+        return self.to_class_scores(columns).max(1).indices
+
+    def _column_chunks(self, x: Any) -> Iterator[Tensor]:
+        if x.shape[1] != self.svm.in_features:
+            raise ValueError(
+                f"the input has {x.shape[1]} features, but the model expects {self.svm.in_features}"
+            )
+        if self._scorer is None or not self._scorer.is_current(self.svm):
+            self._scorer = Scorer(self.svm)
+        for chunk in chunks(x, self._scorer.chunk_rows):
+            with full_precision(self._scorer.coef.device):
+                columns = self._scorer(chunk)
+            yield columns
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,0 +1,115 @@
+"""Matrix products without autograd. Nearly all time is spent here, so the routines are chosen here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchsvm.functional.precision import without_autocast
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+Rows: TypeAlias = "Tensor | csr_array"  # sparse rows stay on the host, as SciPy holds them
+
+ONEDNN_MIN_WORK = 1 << 21  # multiply-adds; below this its call overhead outweighs its speed
+SPARSE_SLOWDOWN = 500  # the cost of a sparse multiply-add, in dense ones
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """No autograd, autocast or TF32 in here: kernel sums cancel too heavily for short floats."""
+    flags = torch.backends.cuda.matmul
+    before = flags.fp32_precision if device.type == "cuda" else None
+    with torch.no_grad(), without_autocast(device):
+        try:
+            if before == "tf32":
+                flags.fp32_precision = "ieee"
+            yield
+        finally:
+            if before == "tf32":
+                flags.fp32_precision = before
+
+
+def product(a: Tensor, b: Tensor, clamp: tuple[float, float] | None = None) -> Tensor:
+    """``a @ b.mT`` for two matrices or two stacks of them, clamped if asked.
+
+    >>> product(torch.ones(1, 3), torch.ones(2, 3), clamp=(0.0, 2.0))
+    tensor([[2., 2.]])
+    """
+    if _suits_onednn(a, b):
+        # Two to three times MKL's speed on AMD, and the clamp comes free.
+        fused = ("none", []) if clamp is None else ("hardtanh", list(clamp))
+        weight = b.reshape(b.shape[-2:]).contiguous()
+        return torch.ops.mkldnn._linear_pointwise(a, weight, None, *fused, "")
+    result = a @ b.mT
+    return result if clamp is None else result.clamp_(*clamp)
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    return (
+        a.numel() * b.shape[-2] >= ONEDNN_MIN_WORK
+        and a.is_cpu
+        and a.dtype == torch.float32
+        and (b.ndim == 2 or len(b) == 1)
+        and min(a.shape[-2], b.shape[-2]) >= 8
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+    )
+
+
+def times(x: Rows, matrix: Tensor) -> Tensor:
+    """``x @ matrix``, for dense or sparse ``x``."""
+    if isinstance(x, Tensor):
+        return product(x, matrix.T)
+    indices, starts = (
+        torch.from_numpy(part.astype(np.int64)).to(matrix.device) for part in (x.indices, x.indptr)
+    )
+    return torch.nn.functional.embedding_bag(
+        indices,
+        matrix.contiguous(),
+        starts[:-1],
+        mode="sum",
+        per_sample_weights=tensor_like(x.data, matrix),
+    )
+
+
+def sparse_product(a: csr_array, b: csr_array, like: Tensor) -> Tensor:
+    """Dense ``a @ b.T``. The few columns that most rows use are multiplied as dense ones."""
+    uses = [np.bincount(x.indices, minlength=x.shape[1]) for x in (a, b)]
+    work = uses[0] * uses[1]
+    common = work * SPARSE_SLOWDOWN > a.shape[0] * b.shape[0]
+    rare = np.flatnonzero(~common & (work > 0))
+    result = product(*(tensor_like(x[:, np.flatnonzero(common)].toarray(), like) for x in (a, b)))
+    return result.add_(tensor_like((a[:, rare] @ b[:, rare].T).toarray(), like))
+
+
+def tensor_like(values: Any, like: Tensor) -> Tensor:
+    """An array as a tensor with the device and dtype of `like`; shared with it if they agree."""
+    if isinstance(values, np.ndarray):
+        values = np.require(values, requirements="CW")
+    return torch.as_tensor(values, dtype=like.dtype, device=like.device)
+
+
+def rows_like(x: Any, like: Tensor) -> Rows:
+    """As `tensor_like`, but sparse rows stay as they are."""
+    return x if hasattr(x, "indptr") else tensor_like(x, like)
+
+
+def dense_like(x: Any, like: Tensor) -> Tensor:
+    """As `tensor_like`, but sparse rows are accepted and filled in."""
+    return tensor_like(x.toarray() if hasattr(x, "indptr") else x, like)
+
+
+def chunks(x: Rows, size: int) -> list[Rows]:
+    """Consecutive runs of at most `size` rows."""
+    if x.shape[-2] <= size:
+        return [x]
+    if isinstance(x, Tensor):
+        return list(x.split(size, -2))
+    return [x[start : start + size] for start in range(0, x.shape[0], size)]

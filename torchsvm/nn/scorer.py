@@ -1,0 +1,93 @@
+"""Fast scoring with an `SVM`, without autograd and in bounded memory."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchsvm.functional.products import chunks, dense_like, product, rows_like, times
+from torchsvm.nn.features import RandomFourierFeatures
+from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.nn.tiles import Tiles, kernel_tiles
+
+CHUNK_VALUES = 1 << 22
+FEW_ROWS_WORK = 1 << 23  # multiply-adds that cost less than a loop over the classes
+
+
+class FourierTiles(Tiles):
+    """Fourier features as a tile: a column of ones carries the phase."""
+
+    def __init__(self, features: RandomFourierFeatures) -> None:
+        super().__init__(features, features.phase)
+        self.scale = math.sqrt(2 / features.out_features)
+
+    def embed(self, x: Any) -> Any:
+        x = rows_like(x, self.origin)
+        return nn.functional.pad(x, (0, 1), value=1.0) if isinstance(x, Tensor) else x
+
+    def tile(self, centres: Tensor, rows: Any) -> Tensor:
+        if isinstance(rows, Tensor):
+            return product(centres, rows).cos_().mul_(self.scale)
+        return (times(rows, centres[:, :-1].T) + centres[:, -1]).T.cos_().mul_(self.scale)
+
+
+@torch.no_grad()
+def basis_tiles(basis: nn.Module, like: Tensor) -> tuple[Tiles, Any]:
+    """Tiles and centres such that ``tiles.tile(centres, tiles.embed(x))`` is ``basis(x).T``."""
+    if isinstance(basis, RandomFourierFeatures):
+        weight, phase = basis.projection()
+        return FourierTiles(basis), torch.cat([weight, phase[:, None]], 1)
+    assert isinstance(basis, KernelBasis)
+    centres = basis.rows()
+    if isinstance(centres, Tensor):
+        tiles = kernel_tiles(basis.kernel, centres.sum(0) / max(1, len(centres)))
+    else:
+        tiles = kernel_tiles(basis.kernel, like, sparse=True)
+    return tiles, tiles.as_centres(tiles.embed(centres))
+
+
+class Scorer:
+    """``scorer(x)`` is ``model.column_scores(x)``, for arrays, tensors or SciPy rows.
+
+    It prepares the model's basis once, so make a new one when `is_current` says so.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: SVM) -> None:
+        self.model = model
+        self.stamps = [(x, x._version, x.data_ptr()) for x in (model.coef, model.bias)]
+        self.bias = model.bias.detach()[:, None]
+        self.coef = model.coef.detach()
+        if model.basis is None:
+            return
+        self.tiles, self.centres = basis_tiles(model.basis, self.coef)
+        self.full_size = len(self.coef) * len(self.bias)
+        self.blocks = []
+        if model.class_sizes is None or self.full_size <= FEW_ROWS_WORK:
+            self.full_coef = model.full_coef().detach().T.contiguous()
+        first = 0
+        for size, columns in zip(model.class_sizes or [], model.pair_columns, strict=False):
+            rows = slice(first, first := first + size)
+            self.blocks.append((columns, self.coef[rows].T.contiguous(), self.centres[rows]))
+
+    def is_current(self, model: SVM) -> bool:
+        """False once the model has been trained further, moved or replaced."""
+        unchanged = all((x._version, x.data_ptr()) == (v, at) for x, v, at in self.stamps)
+        return model is self.model and unchanged
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(256, CHUNK_VALUES // max(len(self.bias), min(self.model.in_features, 2048), 64))
+
+    @torch.no_grad()
+    def __call__(self, x: Any) -> Tensor:
+        if self.model.basis is None:
+            return times(rows_like(x, self.coef), self.coef) + self.bias.T
+        rows = self.tiles.embed(x)
+        if not self.blocks or max(1, x.shape[0]) * self.full_size <= FEW_ROWS_WORK:
+            return self.tiles.expand(self.full_coef, self.centres, rows).add_(self.bias).T
+        scores = self.bias.repeat(1, x.shape[0])
+        for columns, coef, centres in self.blocks:
+            scores.index_add_(0, columns, self.tiles.expand(coef, centres, rows))
+        return scores.T

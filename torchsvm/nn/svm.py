@@ -1,0 +1,132 @@
+"""A whole SVM as one module: what the solvers fit and what a model folder stores."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from torchsvm.functional.products import Rows, tensor_like, times
+from torchsvm.functional.strategies import Strategy, class_pairs, pair_columns
+from torchsvm.nn.features import check_width
+from torchsvm.nn.head import SVMHead
+
+
+class KernelBasis(nn.Module):
+    """``kernel(x, centres)``. The centres are support vectors or landmarks, dense or sparse COO."""
+
+    centres: Tensor
+
+    def __init__(self, kernel: nn.Module, centres: Tensor) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self.register_buffer("centres", centres)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernel(x, self.centres.to_dense())
+
+    def rows(self) -> Rows:
+        """The centres, as SciPy rows if they are sparse."""
+        if not self.centres.is_sparse:
+            return self.centres
+        from scipy.sparse import csr_array
+
+        entries = self.centres.coalesce().cpu()
+        return csr_array((entries.values().numpy(), entries.indices().numpy()), entries.shape)
+
+
+def as_centres(rows: Rows, like: Tensor) -> Tensor:
+    """Dense or SciPy rows as a tensor that a module can hold."""
+    if isinstance(rows, Tensor):
+        return rows
+    entries = rows.tocoo()
+    positions = torch.stack([torch.from_numpy(axis).long() for axis in entries.coords])
+    values = tensor_like(entries.data, like)
+    return torch.sparse_coo_tensor(
+        positions.to(like.device), values, rows.shape, check_invariants=True
+    ).coalesce()
+
+
+class SVM(nn.Module):
+    """``basis(x) @ coef + bias``: ``(..., in_features)`` to ``(..., num_classes)`` scores.
+
+    Args:
+        in_features: Width of the input.
+        num_classes: Number of classes.
+        strategy: What the columns mean. Two classes are ``"ovo"`` with a single pair.
+        basis: A `KernelBasis`, `RandomFourierFeatures`, or None for a linear model.
+        coef: ``(basis size, columns)``, or as `class_sizes` says.
+        bias: ``(columns,)``.
+        class_sizes: For one-vs-one over support vectors that are sorted by class, how many each
+            class has. Then `coef` keeps one column for each rival class, not one for each pair.
+    """
+
+    pairs: Tensor
+    pair_columns: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        strategy: Strategy,
+        basis: nn.Module | None,
+        coef: Tensor,
+        bias: Tensor,
+        class_sizes: list[int] | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.num_classes, self.strategy = in_features, num_classes, strategy
+        self.basis, self.class_sizes = basis, class_sizes
+        self.coef, self.bias = nn.Parameter(coef.contiguous()), nn.Parameter(bias)
+        paired = num_classes if strategy == "ovo" else 0
+        self.register_buffer("pairs", class_pairs(paired, coef.device), persistent=False)
+        self.register_buffer("pair_columns", pair_columns(paired, coef.device), persistent=False)
+
+    forward = SVMHead.forward
+
+    def column_scores(self, x: Tensor) -> Tensor:
+        """Pair scores for one-vs-one, where positive favours the first class; else class scores."""
+        check_width(x, self.in_features)
+        rows = x.reshape(-1, self.in_features).to(self.coef.dtype)
+        scores = self._combine(rows if self.basis is None else self.basis(rows)) + self.bias
+        return scores.reshape(*x.shape[:-1], len(self.bias))
+
+    def penalty(self) -> Tensor:
+        """``0.5 |w|^2``, with ``w`` in the kernel's feature space."""
+        if not isinstance(self.basis, KernelBasis):
+            return 0.5 * self.coef.square().sum()
+        scores = self._combine(self.basis(self.basis.centres.to_dense()))
+        return 0.5 * (scores * self.full_coef()).sum()
+
+    def full_coef(self) -> Tensor:
+        """``(basis size, columns)``, whichever way `coef` is kept."""
+        if self.class_sizes is None:
+            return self.coef
+        sizes = torch.tensor(self.class_sizes, device=self.coef.device)
+        columns = self.pair_columns.repeat_interleave(sizes, 0)
+        full = self.coef.new_zeros(len(self.coef), math.comb(self.num_classes, 2))
+        return full.scatter(1, columns, self.coef)
+
+    @torch.no_grad()
+    def collapsed(self, origin: Tensor) -> "SVM":
+        """An expansion in the kernel ``(x - origin).(z - origin)`` as a linear model."""
+        assert isinstance(self.basis, KernelBasis)
+        centres, bias = self.basis.rows(), self.bias.detach()
+        if isinstance(centres, Tensor):
+            weight = (centres - origin).T @ self.full_coef()
+            bias = bias - origin @ weight
+        else:  # sparse rows are never centred
+            weight = times(centres.T.tocsr(), self.full_coef())
+        return SVM(self.in_features, self.num_classes, self.strategy, None, weight, bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.num_classes}, {self.strategy!r}, size={len(self.coef)}"
+
+    def _combine(self, values: Tensor) -> Tensor:
+        if self.class_sizes is None:
+            return values @ self.coef
+        blocks = zip(
+            values.split(self.class_sizes, 1), self.coef.split(self.class_sizes), strict=True
+        )
+        terms = torch.cat([block @ coef for block, coef in blocks], 1)
+        halves = self.pair_columns.flatten().argsort().view(-1, 2)
+        return terms[:, halves[:, 0]] + terms[:, halves[:, 1]]

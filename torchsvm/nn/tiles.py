@@ -1,0 +1,165 @@
+"""Kernel values without autograd, a cache-sized tile at a time.
+
+Rows are embedded once, so that a tile is one product and one function applied in place. The kernel
+modules are the plain reference for everything here.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchsvm.functional.products import (
+    Rows,
+    chunks,
+    dense_like,
+    product,
+    sparse_product,
+    tensor_like,
+)
+from torchsvm.nn.kernels import (
+    LaplacianKernel,
+    LinearKernel,
+    PolynomialKernel,
+    RBFKernel,
+    SigmoidKernel,
+)
+
+DOT_KERNELS = (LinearKernel, PolynomialKernel, SigmoidKernel)
+SMALLEST_EXPONENT = -60.0  # keeps kernel values, and products of them, clear of subnormals
+CPU_TILE, GPU_TILE = 1 << 19, 1 << 27  # values
+MAX_FILLED_WIDTH = 1 << 16
+
+
+class Tiles:
+    """Any kernel module. `origin` is a typical row; it also gives the device and dtype."""
+
+    def __init__(self, kernel: nn.Module, origin: Tensor) -> None:
+        self.kernel, self.origin = kernel, origin
+        self.size = CPU_TILE if origin.is_cpu else GPU_TILE
+        self.falls_with_distance = isinstance(kernel, RBFKernel | LaplacianKernel)
+
+    def embed(self, x: Any) -> Any:
+        """Rows in the form that `tile` takes as its second argument."""
+        return dense_like(x, self.origin)
+
+    def as_centres(self, rows: Any) -> Any:
+        """Embedded rows in the form that `tile` takes as its first argument."""
+        return rows
+
+    def tile(self, centres: Any, rows: Any) -> Tensor:
+        """A new ``(..., centres, rows)`` tensor of kernel values."""
+        if centres.ndim == 3:  # a user's kernel need not take stacks
+            return torch.stack([self.kernel(*pair) for pair in zip(centres, rows, strict=True)])
+        return self.kernel(centres, rows)
+
+    def expand(self, coef: Tensor, centres: Any, rows: Any) -> Tensor:
+        """``coef @ tile(centres, rows)``, without ever holding the whole tile."""
+        count, length = centres.shape[-2], rows.shape[-2]
+        if not count or not length:
+            return coef.new_zeros(*coef.shape[:-1], length)
+        stack = max(1, self.size // (count * length))
+        if coef.ndim == 3 and len(coef) > stack:
+            parts = zip(coef.split(stack), centres.split(stack), rows.split(stack), strict=True)
+            return torch.cat([self.expand(*part) for part in parts])
+        height = min(count, max(math.isqrt(self.size // 2), self.size // length))
+        bands = list(zip(coef.split(height, -1), chunks(centres, height), strict=True))
+        sums = []
+        for chunk in chunks(rows, 1 << (self.size // height).bit_length() - 1):
+            terms = (weights @ self.tile(band, chunk) for weights, band in bands)
+            sums.append(sum(terms, start=next(terms)))
+        return sums[0] if len(sums) == 1 else torch.cat(sums, -1)
+
+
+class DotTiles(Tiles):
+    """Kernels that are a function of ``x.z``."""
+
+    def tile(self, centres: Tensor, rows: Tensor) -> Tensor:
+        return _of_dots(self.kernel, product(centres, rows))
+
+
+class LinearTiles(DotTiles):
+    """``(x - origin).(z - origin)``: with a bias, the same SVM as ``x.z``, better conditioned."""
+
+    def embed(self, x: Any) -> Tensor:
+        return dense_like(x, self.origin) - self.origin
+
+    def expand(self, coef: Tensor, centres: Tensor, rows: Tensor) -> Tensor:
+        return product(coef @ centres, rows)
+
+
+class RBFTiles(Tiles):
+    """``2^(u.v - |u|^2 / 2 - |v|^2 / 2)`` for scaled rows; two extra columns carry the norms."""
+
+    def __init__(self, kernel: RBFKernel, origin: Tensor) -> None:
+        super().__init__(kernel, origin)
+        self.scale = (2 * math.log2(math.e) * kernel.gamma.detach().to(origin)).sqrt()
+
+    def embed(self, x: Any) -> Tensor:
+        x = dense_like(x, self.origin)
+        embedded = x.new_empty(len(x), x.shape[1] + 2)
+        scaled = torch.sub(x, self.origin, out=embedded[:, :-2]).mul_(self.scale)
+        embedded[:, -2] = torch.linalg.vector_norm(scaled, dim=1).square_().mul_(-0.5)
+        embedded[:, -1] = 1
+        return embedded
+
+    def as_centres(self, rows: Tensor) -> Tensor:
+        return torch.cat([rows[..., :-2], rows[..., -2:].flip(-1)], -1)
+
+    def tile(self, centres: Tensor, rows: Tensor) -> Tensor:
+        return product(centres, rows, clamp=(SMALLEST_EXPONENT, 0.0)).exp2_()
+
+
+class SparseTiles(Tiles):
+    """Any kernel on SciPy rows. Only `origin`'s device and dtype are used."""
+
+    def __init__(self, kernel: nn.Module, origin: Tensor) -> None:
+        super().__init__(kernel, origin)
+        self.size = 1 << 23  # slicing sparse rows is slow, so it is done seldom
+
+    def embed(self, x: Any) -> Rows:
+        from scipy.sparse import csr_array
+
+        return csr_array(x.numpy(force=True) if isinstance(x, Tensor) else x)
+
+    def tile(self, centres: Any, rows: Any) -> Tensor:
+        if type(self.kernel) in DOT_KERNELS:
+            return _of_dots(self.kernel, sparse_product(centres, rows, self.origin))
+        if type(self.kernel) is RBFKernel:
+            left, right = (tensor_like(x.power(2).sum(1), self.origin) for x in (centres, rows))
+            exponent = sparse_product(centres, rows, self.origin).mul_(2)
+            exponent.sub_(left[:, None]).sub_(right).mul_(self.kernel.gamma * math.log2(math.e))
+            return exponent.clamp_(SMALLEST_EXPONENT, 0.0).exp2_()
+        bands = chunks(centres, 256)
+        strips = [torch.cat([self._filled(band, x) for band in bands]) for x in chunks(rows, 256)]
+        return torch.cat(strips, 1)
+
+    def _filled(self, centres: Any, rows: Any) -> Tensor:
+        if type(self.kernel) is LaplacianKernel:  # columns of zeros add no distance
+            used = np.union1d(centres.indices, rows.indices)
+            centres, rows = centres[:, used], rows[:, used]
+        elif rows.shape[1] > MAX_FILLED_WIDTH:
+            raise ValueError(
+                f"a custom kernel is given dense rows, so it takes sparse input of at most "
+                f"{MAX_FILLED_WIDTH:,} columns, not {rows.shape[1]:,}"
+            )
+        return self.kernel(dense_like(centres, self.origin), dense_like(rows, self.origin))
+
+
+def kernel_tiles(kernel: nn.Module, origin: Tensor, sparse: bool = False) -> Tiles:
+    """The fastest tiles for a kernel. A subclass may change the formula, so it gets plain ones."""
+    if sparse:
+        return SparseTiles(kernel, origin)
+    if type(kernel) is RBFKernel:
+        return RBFTiles(kernel, origin)
+    return (DotTiles if type(kernel) in DOT_KERNELS else Tiles)(kernel, origin)
+
+
+def _of_dots(kernel: nn.Module, dots: Tensor) -> Tensor:
+    if isinstance(kernel, PolynomialKernel):
+        return dots.mul_(kernel.gamma).add_(kernel.coef0).pow_(kernel.degree)
+    if isinstance(kernel, SigmoidKernel):
+        return dots.mul_(kernel.gamma).add_(kernel.coef0).tanh_()
+    return dots

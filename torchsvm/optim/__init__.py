@@ -1,0 +1,1 @@
+"""Minibatch steps on the hinge objective, with nothing to tune."""

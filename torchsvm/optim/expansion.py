@@ -1,0 +1,201 @@
+"""The exact SVM: a kernel expansion over the support vectors, solved in the dual."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchsvm.functional.products import rows_like
+from torchsvm.functional.strategies import class_pairs
+from torchsvm.nn.kernels import LinearKernel
+from torchsvm.nn.svm import SVM, KernelBasis, as_centres
+from torchsvm.optim.dual import DualDescent
+from torchsvm.optim.duals import Duals
+from torchsvm.optim.objective import Objective
+from torchsvm.optim.training_tiles import training_tiles
+
+import os
+
+E = lambda k, v: float(os.environ.get(k, v))
+STACK_VALUES = {
+    "cpu": int(E("SV", 1 << 23)),
+    "gpu": 1 << 28,
+}  # row values in one stack of class pairs
+KEPT_MARGINS = 20_000
+STEPS_PER_BATCH_OF_ROWS, MIN_STEP_LIMIT = 100, 2000
+
+
+class ExpansionSolver:
+    """Splits the objective into stacks of dual problems, and solves one stack after another.
+
+    Args:
+        x: All training rows. They are moved to the device and dtype of `like`.
+        y: Their class indices.
+        weight: Their weights, class weights included.
+        start: The `coef` of a solver on the same rows, to start from.
+    """
+
+    SAVED = ("coef", "bias", "margins")
+    COUNTERS = ("steps", "finished", "unsettled")
+    epoch_steps = 1 << 30  # minibatches are not drawn in epochs, so the run is a single one
+
+    def __init__(
+        self,
+        objective: Objective,
+        kernel: nn.Module,
+        x: Any,
+        y: Tensor,
+        weight: Tensor,
+        like: Tensor,
+        *,
+        tolerance: float,
+        batch_size: int | None,
+        memory: float,
+        seed: int,
+        start: Tensor | None = None,
+    ) -> None:
+        self.objective, self.kernel, self.x, self.y = objective, kernel, x, y
+        self.cost = objective.C * weight
+        self.tiles, self.operands = training_tiles(kernel, x, like, objective.bias, memory)
+        self.options = {"tolerance": tolerance, "batch_size": batch_size, "seed": seed}
+        shuffled = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
+        self.order = shuffled.to(y.device)[weight[shuffled] > 0]
+        self.is_paired = objective.strategy == "ovo"
+        self.coef = like.new_zeros(len(y), objective.num_classes - self.is_paired)
+        if start is not None:
+            self.coef.copy_(start)
+        self.bias = like.new_zeros(objective.columns)
+        self.stacks = self._stack_pairs() if self.is_paired else [self.order.new_zeros(1)]
+        self.steps = self.finished = self.unsettled = 0
+        self.margins = like.new_zeros(0)  # of rows not yet trained on: they calibrate for free
+        self.thinning = 1 + len(y) * objective.num_classes // KEPT_MARGINS
+        self._open_stack()
+
+    @property
+    def done(self) -> bool:
+        return self.finished == len(self.stacks)
+
+    @property
+    def converged(self) -> bool:
+        return self.done and not self.unsettled
+
+    @property
+    def progress(self) -> dict[str, float]:
+        violation = 0.0 if self.done or self.descent.done else float(self.descent.error.max())
+        return {"solved": self.finished / len(self.stacks), "violation": violation}
+
+    def choose_batch(self) -> Tensor:
+        """The next minibatch. It depends on the present scores, so it cannot be drawn ahead."""
+        return self.order[:0] if self.done or self.descent.done else self.descent.choose_batch()
+
+    def step(self, batch: Tensor) -> None:
+        if self.done:
+            return
+        descent = self.descent
+        if not descent.done:
+            descent.step(batch)
+        self.steps += 1
+        limit = MIN_STEP_LIMIT + STEPS_PER_BATCH_OF_ROWS * descent.size // descent.batch_size
+        if descent.done or descent.steps >= limit:
+            self.unsettled += len(descent.unfinished)
+            self._collect()
+            self.margins = torch.cat([self.margins, descent.unseen_margins()[:: self.thinning]])
+            self.finished += 1
+            self._open_stack()
+
+    def expansion(self) -> SVM:
+        """The model as a sum over its support vectors."""
+        if not self.done:
+            self._collect()
+        support, classes = self.support(), self.objective.num_classes
+        sizes = None
+        if self.is_paired and classes > 2:
+            sizes = self.y[support].bincount(minlength=classes).tolist()
+        vectors = rows_like(self.x[support.cpu().numpy()], self.coef)
+        basis = KernelBasis(self.kernel, as_centres(vectors, self.coef))
+        shape = (self.x.shape[1], classes, self.objective.strategy)
+        return SVM(*shape, basis, self.coef[support], self.bias.clone(), sizes)
+
+    def model(self) -> SVM:
+        """The expansion; for the linear kernel, summed into a weight vector for each column."""
+        model = self.expansion()
+        return model.collapsed(self.tiles.origin) if type(self.kernel) is LinearKernel else model
+
+    def support(self) -> Tensor:
+        """Indices of the support vectors, sorted by class."""
+        rows = self.coef.any(1).nonzero()[:, 0]
+        return rows[self.y[rows].argsort(stable=True)]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
+        return state | {"descent": None if self.done else self.descent.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.SAVED:
+            setattr(self, name, state[name].to(self.coef, copy=True))
+        for name in self.COUNTERS:
+            setattr(self, name, state[name])
+        self._open_stack(state["descent"])
+
+    def _stack_pairs(self) -> list[Tensor]:
+        """Pairs of like size are solved side by side, so that small ones share each step's overhead."""
+        classes = self.objective.num_classes
+        self.pairs = class_pairs(classes, self.y.device)
+        labels = self.y[self.order]
+        self.counts = labels.bincount(minlength=classes)
+        self.by_class = labels.argsort(stable=True)  # positions in `order`
+        sizes, columns = self.counts[self.pairs].sum(0).sort(descending=True, stable=True)
+        sizes = sizes.cpu().numpy()
+        budget = STACK_VALUES["cpu" if self.y.is_cpu else "gpu"] // max(self.operands.shape[1], 32)
+        stacks, first = [], 0
+        while first < len(sizes):
+            alike = np.searchsorted(-sizes, -0.6 * sizes[first], side="right")
+            stop = min(alike, first + max(1, budget // max(1, sizes[first])))
+            stacks.append(columns[first:stop])
+            first = stop
+        return stacks
+
+    def _pair_rows(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each pair's rows in random order, their signs (0 for padding) and their slots in `coef`."""
+        first, second = self.pairs[:, columns, None]
+        counts, starts = self.counts, self.counts.cumsum(0) - self.counts
+        size = counts[first] + counts[second]
+        slot = torch.arange(max(1, int(size.max())), device=columns.device)
+        sorted_at = slot + starts[first].where(slot < counts[first], starts[second] - counts[first])
+        last = len(self.order) - 1
+        position = self.by_class[sorted_at.clamp_max(last)].where(slot < size, last + 1)
+        position = position.sort(dim=1).values
+        rows = self.order[position.clamp_max(last)]
+        is_first = self.y[rows] == first
+        signs = torch.where(is_first, 1, -1) * (position <= last)
+        return rows, signs.to(self.coef), torch.where(is_first, second - 1, first)
+
+    def _open_stack(self, state: dict[str, Any] | None = None) -> None:
+        if self.done:
+            return
+        if self.is_paired:
+            rows, signs, slots = self._pair_rows(self.stacks[self.finished])
+            signs, slots = signs[:, None], slots[:, None]
+        else:
+            rows = self.order[None]
+            signs = self.objective.signs(self.coef)[None, :, self.y[self.order]]
+            slots = torch.arange(self.objective.columns, device=rows.device)[None, :, None]
+        self.places = rows[:, None] * self.coef.shape[1] + slots
+        self.is_real = signs != 0
+        duals = Duals.at_zero(self.objective, signs, self.cost[rows][:, None] * self.is_real[:, :1])
+        duals.coef = self.coef.take(self.places).clamp_(duals.lower, duals.upper)
+        self.descent = DualDescent(
+            duals,
+            self.tiles,
+            self.operands,
+            rows,
+            has_bias=self.objective.bias,
+            state=state,
+            **self.options,
+        )
+
+    def _collect(self) -> None:
+        coef, bias = self.descent.result()
+        self.coef.view(-1)[self.places[self.is_real]] = coef[self.is_real]
+        self.bias[self.stacks[self.finished] if self.is_paired else slice(None)] = bias.flatten()

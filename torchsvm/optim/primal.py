@@ -1,0 +1,206 @@
+"""Minibatch SGD for a fixed-size model: linear, Nystrom or Fourier. Memory is flat in the rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchsvm.functional.products import Rows, chunks, product, rows_like, times
+
+from torchsvm.nn.features import _inverse_root as inverse_root
+from torchsvm.nn.scorer import basis_tiles
+from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.optim.objective import Objective
+from torchsvm.optim.whitening import (
+    MAX_FULL_WIDTH,
+    Whitening,
+    diagonal_whitening,
+    full_whitening,
+)
+
+STEP, FIRST_DISTANCE = 0.7, 0.3
+AVERAGING = 4  # step t counts as t to this power in the average
+FIRST_CHECK, MAX_STEPS, MAX_EPOCHS = 32, 20_000, 30
+MOVEMENT = 0.5  # of the tolerance
+CPU_TILE, GPU_TILE = 1 << 21, 1 << 28
+
+
+class PrimalSolver:
+    """SGD in whitened coordinates, with averaged iterates.
+
+    The step size is the distance travelled over the root of the summed squared gradients (DoWG,
+    Khaled et al. 2023), for each column on its own. Training ends when the average stops moving.
+
+    Args:
+        basis: The features, or None for the inputs themselves.
+        sample: Rows that the whitening is estimated from.
+        total_weight: The summed weight of all training rows.
+        epoch_steps: Steps in which every row is seen once.
+        share: Sums a tensor over all processes.
+    """
+
+    SAVED = ("point", "average", "checked", "distance", "gradients", "loss")
+    COUNTERS = ("steps", "next_check", "movement", "done", "converged", "total_weight")
+
+    def __init__(
+        self,
+        objective: Objective,
+        basis: nn.Module | None,
+        sample: Any,
+        like: Tensor,
+        *,
+        total_weight: float,
+        epoch_steps: int,
+        tolerance: float,
+        share: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.objective, self.basis, self.in_features = objective, basis, sample.shape[1]
+        self.total_weight, self.epoch_steps = total_weight, epoch_steps
+        self.batch_weight = total_weight / epoch_steps
+        self.tolerance, self.share = tolerance, share
+        self.signs = objective.signs(like)
+        self.size = self.in_features
+        self._prepare_basis()
+        self.whitening = self._whiten(rows_like(sample, like))
+        self.point = like.new_zeros(objective.columns, self.size + 1)  # the bias comes last
+        self.average, self.checked = self.point.clone(), self.point.clone()
+        self.distance = self._norm(self.point) + FIRST_DISTANCE
+        self.gradients = torch.full_like(self.distance, 1e-30)
+        self.loss = torch.zeros_like(self.distance[:, 0])
+        self.steps, self.next_check, self.movement = 0, FIRST_CHECK, 1.0
+        self.done = self.converged = False
+
+    @property
+    def progress(self) -> dict[str, float]:
+        return {"loss": float(self.loss.sum()), "movement": self.movement}
+
+    def step(self, x: Any, y: Tensor, weight: Tensor) -> None:
+        """One step on this process's share of a batch."""
+        gradient, loss, mass = self._gradient(x, y, weight)
+        # A short batch counts for what it holds, and no more.
+        gradient, fullness = gradient / self.batch_weight, mass / self.batch_weight
+        shrink = nn.functional.pad(self.whitening.penalty, (0, 1)) * (fullness * self._strength())
+        self.steps += 1
+        self.gradients += self._norm(gradient - shrink * self.point).mul_(self.distance).square_()
+        size = STEP * self.distance.square() * self.gradients.rsqrt()
+        self.point.addcmul_(gradient, size).div_(shrink.mul(size).add_(1))
+        self.average.lerp_(self.point, (AVERAGING + 1) / (self.steps + AVERAGING))
+        self.distance = torch.maximum(self.distance, self._norm(self.average))
+        self.loss.lerp_(loss / mass.clamp_min(1e-30), max(0.05, 1 / self.steps))
+        if self.steps >= self.next_check:
+            self._check()
+
+    def add_rows(self, weight: float, steps: int) -> None:
+        """Go on with more rows, which weigh this much and take this many steps."""
+        self.total_weight += weight
+        self.batch_weight, self.epoch_steps = max(self.batch_weight, weight / steps), steps
+
+    def model(self) -> SVM:
+        weight, bias = self._weights(self.average)
+        shape = (self.in_features, self.objective.num_classes, self.objective.strategy)
+        return SVM(*shape, self.basis, weight.T, bias.flatten())
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
+        basis = {} if self.basis is None else dict(self.basis.state_dict())
+        return state | {"whitening": dict(vars(self.whitening)), "basis": basis}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.SAVED:
+            setattr(self, name, state[name].to(self.signs, copy=True))
+        for name in self.COUNTERS:
+            setattr(self, name, state[name])
+        self.whitening = Whitening(**{k: v.to(self.signs) for k, v in state["whitening"].items()})
+        if self.basis is not None:
+            self.basis.load_state_dict(state["basis"])
+            self._prepare_basis()
+
+    def _gradient(self, x: Any, y: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The negated gradient, the loss and the weight of the batch, summed over all processes."""
+        weights, bias = self._weights(self.point)
+        # The last two columns take the bias's gradient and the loss.
+        sums = weights.new_zeros(len(weights) + 1, self.size + 2)
+        gradient = sums[:-1, :-2]
+        rows = self._embed(x)
+        size = self.chunk_rows if isinstance(rows, Tensor) or self.basis else len(y) + 1
+        parts = (chunks(rows, size), self.signs[:, y].split(size, 1), weight.split(size))
+        for chunk, signs, row_weight in zip(*parts, strict=True) if len(y) else ():
+            tile = self._tile(chunk)
+            is_dense = isinstance(tile, Tensor)
+            scores = (_thin(weights, tile) if is_dense else times(chunk, weights.T).T).add_(bias)
+            loss, slope = self.objective.loss_and_slope(scores, signs)
+            slope *= row_weight
+            gradient += _thin(slope, tile.T) if is_dense else times(tile.tocsr(), slope.T).T
+            sums[:-1, -2] += slope.sum(1)
+            sums[: len(loss), -1] += loss @ row_weight
+        sums[-1, 0] = weight.sum()
+        if self.share is not None:
+            sums = self.share(sums)
+        pull = sums[:-1, -2:-1]
+        gradient = self.whitening.to_coordinates(sums[:-1, :-2] - pull * self.whitening.mean)
+        return (
+            torch.cat([gradient, pull * self.objective.bias], 1),
+            sums[: len(self.loss), -1],
+            sums[-1, 0],
+        )
+
+    def _check(self) -> None:
+        """The only place where the host waits for the device."""
+        reach = self._norm(self.average).clamp_min(1)
+        moved = (self._norm(self.average - self.checked) / reach).flatten()
+        # A column with next to no loss keeps growing for long, and changes nothing by it.
+        self.movement = float(moved @ self.loss / self.loss.sum().clamp_min(1e-30))
+        self.checked.copy_(self.average)
+        self.next_check = self.steps + self.steps // 2
+        if self.steps < self.epoch_steps:
+            # So that the check at the end of the first epoch looks back as far as any other.
+            self.next_check = min(self.next_check, self.epoch_steps)
+            if self.next_check < self.epoch_steps < 1.5 * self.next_check:
+                self.next_check = self.epoch_steps
+            return
+        self.converged = self.movement <= MOVEMENT * self.tolerance
+        self.done = self.converged or self.steps >= max(MAX_STEPS, MAX_EPOCHS * self.epoch_steps)
+
+    def _weights(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        weight = self.whitening.to_weight(point[:, :-1].contiguous())
+        return weight, point[:, -1:] - weight @ self.whitening.mean[:, None]
+
+    def _norm(self, values: Tensor) -> Tensor:
+        """One for each column, or one for all if the loss ties them together."""
+        if self.objective.is_joint:
+            return torch.linalg.vector_norm(values, keepdim=True) / len(values) ** 0.5
+        return torch.linalg.vector_norm(values, dim=1, keepdim=True)
+
+    def _strength(self) -> float:
+        return 1 / (self.objective.C * self.total_weight)
+
+    def _prepare_basis(self) -> None:
+        if self.basis is not None:
+            self.tiles, self.centres = basis_tiles(self.basis, self.signs)
+            self.size = self.centres.shape[0]
+        self.chunk_rows = max(256, (CPU_TILE if self.signs.is_cpu else GPU_TILE) // self.size)
+
+    def _embed(self, x: Any) -> Rows:
+        return rows_like(x, self.signs) if self.basis is None else self.tiles.embed(x)
+
+    def _tile(self, rows: Rows) -> Any:
+        """``(size, rows)`` features."""
+        return rows.T if self.basis is None else self.tiles.tile(self.centres, rows)
+
+    def _whiten(self, sample: Rows) -> Whitening:
+        if self.basis is None and (not isinstance(sample, Tensor) or self.size > MAX_FULL_WIDTH):
+            return diagonal_whitening(sample, self.signs, self._strength())
+        root = None
+        if isinstance(self.basis, KernelBasis):
+            gram = self.tiles.tile(self.centres, self.tiles.embed(self.basis.rows()))
+            root = inverse_root(gram).to(gram)
+        tiles = (self._tile(chunk) for chunk in chunks(self._embed(sample), 2048))
+        return full_whitening(tiles, root, self._strength(), centre=self.objective.bias)
+
+
+def _thin(a: Tensor, b: Tensor) -> Tensor:
+    """``a @ b``, through the faster product where that needs no copy of `b`."""
+    if b.T.is_contiguous():
+        return product(b.T, a).T
+    return a @ b

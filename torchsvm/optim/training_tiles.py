@@ -1,0 +1,59 @@
+"""Tiles between training rows. The dual solver indexes and stacks rows, so each is a tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchsvm.functional.products import product, tensor_like
+from torchsvm.nn.kernels import LinearKernel
+from torchsvm.nn.tiles import LinearTiles, SparseTiles, Tiles, kernel_tiles
+
+
+class IndexedTiles(Tiles):
+    """Sparse rows are known by their numbers. Their Gram matrix is kept whole if it fits."""
+
+    def __init__(self, kernel: nn.Module, x: Any, like: Tensor, memory: float) -> None:
+        super().__init__(kernel, like)
+        self.sparse, self.x = SparseTiles(kernel, like), x
+        self.size = self.sparse.size
+        self.gram = None
+        if x.shape[0] ** 2 * like.element_size() <= memory / 2:
+            self.gram = like.new_empty(x.shape[0], x.shape[0])
+            height = max(1, self.size // x.shape[0])
+            for start in range(0, x.shape[0], height):
+                band = self.sparse.tile(x[start : start + height], x[start:])
+                self.gram[start : start + height, start:] = band
+                self.gram[start:, start : start + height] = band.T
+
+    def tile(self, centres: Tensor, rows: Tensor) -> Tensor:
+        if self.gram is None:
+            numbers = (part[..., 0].cpu().numpy() for part in (centres, rows))
+            pairs = zip(*numbers, strict=True)
+            return torch.stack([self.sparse.tile(self.x[a], self.x[b]) for a, b in pairs])
+        if len(rows) == 1:
+            return self.gram.index_select(0, centres.flatten()).index_select(1, rows.flatten())[
+                None
+            ]
+        return self.gram[centres, rows.mT]
+
+    def expand(self, coef: Tensor, centres: Tensor, rows: Tensor) -> Tensor:
+        if self.gram is None or len(rows) > 1:
+            return super().expand(coef, centres, rows)
+        # Whole rows of the matrix are far cheaper to fetch than scattered entries.
+        sums = product(self.gram.index_select(0, centres.flatten()).T, coef[0])
+        return sums[rows.flatten()].T[None]
+
+
+def training_tiles(
+    kernel: nn.Module, x: Any, like: Tensor, has_bias: bool, memory: float
+) -> tuple[Tiles, Tensor]:
+    """Tiles for these rows, and the rows as those tiles take them."""
+    if hasattr(x, "indptr"):
+        numbers = torch.arange(x.shape[0], device=like.device)[:, None]
+        return IndexedTiles(kernel, x, like, memory), numbers
+    origin = tensor_like(x[:: 1 + len(x) // 1024].mean(0), like)
+    tiles = kernel_tiles(kernel, origin)
+    if type(kernel) is LinearKernel:
+        tiles = LinearTiles(kernel, origin * has_bias)
+    return tiles, tiles.embed(x)

@@ -1,0 +1,82 @@
+"""Coordinates in which a fixed-size model's features are uncorrelated and of unit size.
+
+There, one step size suits every direction, and the length of a vector is the size of the scores
+that it gives. The penalty stays diagonal, so it can be applied exactly.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsvm.functional.products import product, tensor_like
+
+MAX_FULL_WIDTH = 8192  # beyond this the eigenvectors cost more than they save
+PENALTY_WEIGHT = 10.0  # about one over the curvature of the loss
+
+
+@dataclass
+class Whitening:
+    """``weight = matrix @ u``, on features less `mean`; ``|w|^2 = sum(penalty * u^2)``."""
+
+    matrix: Tensor  # a vector stands for a diagonal
+    mean: Tensor
+    penalty: Tensor
+
+    def to_weight(self, coordinates: Tensor) -> Tensor:
+        """``(columns, size)`` coordinates as weights."""
+        if self.matrix.ndim == 1:
+            return coordinates * self.matrix
+        return product(coordinates, self.matrix)
+
+    def to_coordinates(self, gradient: Tensor) -> Tensor:
+        """A ``(columns, size)`` gradient in the weights as one in the coordinates."""
+        return gradient * self.matrix if self.matrix.ndim == 1 else gradient @ self.matrix
+
+
+def full_whitening(
+    tiles: Iterable[Tensor], root: Tensor | None, strength: float, centre: bool
+) -> Whitening:
+    """From ``(size, rows)`` tiles of a sample's features.
+
+    Args:
+        tiles: The sample.
+        root: The inverse root of the penalty's matrix, if that is not the identity.
+        strength: The penalty's weight beside the mean loss.
+        centre: Whether a bias is there to absorb the mean.
+    """
+    count, mean, moment = 0, None, None
+    for tile in tiles:
+        if mean is None or moment is None:
+            mean = tile.mean(1) * centre
+            moment = tile.new_zeros(len(tile), len(tile), dtype=torch.float64)
+        features = tile - mean[:, None]
+        if root is not None:
+            features = product(root, features.T)
+        moment += product(features, features)
+        count += tile.shape[1]
+    assert mean is not None
+    assert moment is not None
+    spread = moment.diagonal()
+    # Raw features may differ in scale by more than single precision can tell apart.
+    uneven = root is None and spread.max() > 1e3 * spread.median()
+    values, vectors = torch.linalg.eigh((moment if uneven else moment.to(mean)) / count)
+    # A sample says little about the directions beyond a fraction of its size.
+    unseen = values[-1 - count // 4] if count // 4 < len(values) else 0.0
+    floor = PENALTY_WEIGHT * strength + max(unseen, values[-1] * torch.finfo(values.dtype).eps)
+    penalty = 1 / (values.clamp_min(0) + floor)
+    matrix = (vectors * penalty.sqrt()).to(mean)
+    return Whitening(
+        matrix.contiguous() if root is None else product(root, matrix.T), mean, penalty.to(mean)
+    )
+
+
+def diagonal_whitening(sample: Any, like: Tensor, strength: float) -> Whitening:
+    """For sparse or very wide rows: each column is scaled, and none is centred."""
+    moment = tensor_like((sample * sample).mean(0), like)
+    # A rare column is about as large as the others when it does occur, so it gets no larger step.
+    typical = moment.square().sum() / moment.sum().clamp_min(1e-30)
+    penalty = 1 / (moment + typical + PENALTY_WEIGHT * strength)
+    return Whitening(penalty.sqrt(), torch.zeros_like(moment), penalty)

@@ -1,0 +1,1 @@
+"""Training in Lightning: the module, its data and its callbacks."""

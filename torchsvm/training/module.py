@@ -1,0 +1,231 @@
+"""The LightningModule that every fit runs through."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+
+from torchsvm.classifier import Classifier
+from torchsvm.data import Batch, Dataset, shuffled_batches
+from torchsvm.data.collect import class_indices, collect, split_batch
+from torchsvm.functional.products import full_precision
+from torchsvm.model_file import pack, unpack
+from torchsvm.nn.calibration import Calibration
+from torchsvm.optim.expansion import ExpansionSolver
+from torchsvm.optim.primal import PrimalSolver
+from torchsvm.settings import Settings
+from torchsvm.training import solvers
+from torchsvm.training.datamodule import SVMDataModule
+from torchsvm.training.optimizer import SolverOptimizer
+from torchsvm.training.plan import make_plan
+from torchsvm.training.transfer import resident_if_it_fits, to_device
+
+
+class SVMModule(LightningModule):
+    """Fits an SVM by minibatch steps, and stops when it has converged.
+
+    Give `Trainer.fit` an `SVMDataModule`, or a DataLoader of ``(x, y)`` batches. A loader is read
+    once to set up a fixed-size model, and its own batches are then stepped on.
+
+    Args:
+        settings: Any fields of `torchsvm.settings.Settings`, which `SVC` takes too.
+
+    Attributes:
+        start: Coefficients for the exact solver to start from.
+        is_partial: Take one pass over the rows, going on from `solver` if that is already set.
+    """
+
+    solver: ExpansionSolver | PrimalSolver
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.settings = Settings(**settings)
+        self.automatic_optimization = False
+        # The model's shape depends on the data. This carries its device and dtype until then.
+        self.anchor = nn.Parameter(torch.zeros(1))
+        self.accuracy = MeanMetric().set_dtype(torch.float64)
+        self.start: Tensor | None = None
+        self.is_partial = False
+        self._classifier: Classifier | None = None
+
+    @property
+    def classifier(self) -> Classifier:
+        """The model as it stands. Its ``svm`` is the `nn.Module`."""
+        if self._classifier is None:
+            if not hasattr(self, "solver"):
+                raise RuntimeError("this SVMModule has not been fitted")
+            with torch.inference_mode(False), full_precision(self.device):
+                self._classifier = self._snapshot()
+        return self._classifier
+
+    @property
+    def progress(self) -> dict[str, float]:
+        return self.solver.progress
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Class scores."""
+        return self.classifier.svm.to(self.device)(x)
+
+    def configure_optimizers(self) -> SolverOptimizer:
+        source = getattr(self.trainer, "datamodule", None)
+        self.has_own_batches = isinstance(source, SVMDataModule)
+        if isinstance(source, SVMDataModule):
+            self.data, self.classes, self.schema = (
+                source.sets["train"],
+                source.classes,
+                source.schema,
+            )
+        else:
+            self.trainer.fit_loop.setup_data()
+            self.data, labels = collect(self.trainer.train_dataloader or [])
+            self.classes, self.schema = labels.tolist(), None
+        with full_precision(self.device):
+            self._build_solver(self.data)
+        fingerprint = [
+            self.data.num_features,
+            *self.data.class_counts.tolist(),
+            self.plan.describe(),
+        ]
+        return SolverOptimizer(self.anchor, self.solver, fingerprint)
+
+    def batches(self) -> Iterator[Any]:
+        """Minibatches from the solver's present step on."""
+        solver, trainer = self.solver, self.trainer
+        while isinstance(solver, ExpansionSolver):
+            with full_precision(self.device):
+                batch = solver.choose_batch()
+            yield batch
+        shard = (solver.steps - self.first_step, trainer.global_rank, trainer.world_size)
+        yield from shuffled_batches(
+            self.rows, self.batch_rows, self.settings.seed + self.first_step, *shard
+        )
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
+        if isinstance(batch, Tensor):
+            return batch if self.trainer.training else batch.to(device)
+        if not isinstance(batch, Batch):
+            x, labels, *weight = split_batch(batch)
+            classes = self.classes if self.trainer.training else self.classifier.classes
+            batch = Batch(x, class_indices(labels, classes), *weight)
+        return Batch(*(to_device(part, device) for part in batch))
+
+    def training_step(self, batch: Any, batch_index: int) -> None:
+        self.optimizers().step(closure=lambda: self._step(batch))  # type: ignore[union-attr]
+        self._classifier = None
+        self.trainer.should_stop |= self._should_stop()
+
+    def validation_step(self, batch: Batch, batch_index: int) -> None:
+        self.accuracy.update(self.classifier.predict(batch.x).to(self.device) == batch.y)
+
+    test_step = validation_step
+
+    def predict_step(self, batch: Batch | Tensor, batch_index: int) -> list[Any]:
+        """Labels."""
+        indices = self.classifier.predict(batch if isinstance(batch, Tensor) else batch.x)
+        return [self.classifier.classes[index] for index in indices.tolist()]
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_accuracy("val_accuracy")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_accuracy("test_accuracy")
+
+    def on_fit_end(self) -> None:
+        self.classifier.about["converged"] = converged = self._from_rank_zero(self.solver.converged)
+        if not (converged or self.is_partial):
+            from sklearn.exceptions import ConvergenceWarning
+
+            advice = "raise max_iter or tol, lower C, or scale the features"
+            message = f"training stopped after {self.solver.steps:,} steps, unconverged: {advice}"
+            warnings.warn(message, ConvergenceWarning, stacklevel=1)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["classifier"] = pack(self.classifier)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        kernel = self.settings.kernel if isinstance(self.settings.kernel, nn.Module) else None
+        self._classifier = unpack(*checkpoint["classifier"], kernel)
+
+    def _build_solver(self, data: Dataset) -> None:
+        settings, trainer = self.settings, self.trainer
+        streamed = self.is_partial or not self.has_own_batches
+        plan = self.plan = make_plan(settings, data, self.dtype, streamed)
+        by_class = solvers.class_weights(settings, self.classes, data.class_counts)
+        weights = solvers.summed_weight(data, by_class)
+        if np.count_nonzero(weights) < (1 if self.is_partial else 2):
+            raise ValueError("the weights are zero for all rows, or for all but one class")
+        self.by_class = torch.as_tensor(by_class, dtype=plan.dtype, device=self.device)
+        self.first_step, self._classifier = 0, None
+        if plan.features == "exact":
+            self.solver = solvers.exact_solver(plan, settings, data, self.by_class, self.start)
+            return
+        self.rows = resident_if_it_fits(data, self.device)
+        self.batch_rows = solvers.batch_rows(settings, data, plan.size, self.device)
+        weight, steps = float(weights.sum()), -(-len(data) // self.batch_rows)
+        if not self.has_own_batches:  # each process has read its own shard
+            first_batch = split_batch(next(iter(trainer.train_dataloader or [])))
+            weight, steps = weight * trainer.world_size, -(-len(data) // len(first_batch[1]))
+        if self.is_partial and isinstance(getattr(self, "solver", None), PrimalSolver):
+            self.solver.add_rows(weight, steps)  # type: ignore[union-attr]
+            self.first_step = self.solver.steps
+            return
+        share: Callable[[Tensor], Tensor] | None = None
+        if trainer.world_size > 1:
+            share = lambda sums: trainer.strategy.reduce(sums, reduce_op="sum")  # noqa: E731
+        self.solver = solvers.fixed_size_solver(
+            plan, settings, data, self.by_class, weight, steps, share
+        )
+        if share is not None:  # machines round differently, and eigenvectors magnify that
+            self.solver.load_state_dict(self._from_rank_zero(self.solver.state_dict()))
+
+    def _step(self, batch: Any) -> None:
+        solver = self.solver
+        with full_precision(self.device):
+            if isinstance(solver, PrimalSolver):
+                x, y, weight = batch
+                weight = self.by_class[y] if weight is None else self.by_class[y] * weight
+                solver.step(x, y, weight.to(solver.signs))
+            elif (
+                self.trainer.is_global_zero
+            ):  # exact steps build on each other, so one rank takes them
+                solver.step(batch)
+
+    def _should_stop(self) -> bool:
+        solver = self.solver
+        if self.is_partial:
+            return solver.steps - self.first_step >= solver.epoch_steps
+        stop = solver.done or solver.steps == self.settings.max_iter
+        return self._from_rank_zero(stop) if isinstance(solver, ExpansionSolver) else stop
+
+    def _snapshot(self) -> Classifier:
+        solver, support = self.solver, None
+        if isinstance(solver, ExpansionSolver):
+            svm, margins, support = solver.model(), solver.margins, solver.support()
+        else:
+            svm, margins = solver.model(), solvers.training_margins(solver, self.data)
+        if not svm.coef.isfinite().all():
+            raise ValueError("training gave NaN or infinite weights: scale the features")
+        about = {
+            "model": self.plan.describe(),
+            "steps": solver.steps,
+            "settings": self.settings.plain(),
+        }
+        calibration = Calibration.from_margins(margins)
+        classifier = Classifier(svm, list(self.classes), calibration, self.schema, support, about)
+        if isinstance(solver, ExpansionSolver) and self.trainer.world_size > 1:
+            classifier = unpack(*self._from_rank_zero(pack(classifier)), self.plan.kernel)
+            classifier.svm.to(self.device)
+        return classifier
+
+    def _from_rank_zero(self, value: Any) -> Any:
+        return self.trainer.strategy.broadcast(value)
+
+    def _log_accuracy(self, name: str) -> None:
+        # The metric has already summed over the processes, so all of them log the same value.
+        self.log(name, self.accuracy.compute(), prog_bar=True, sync_dist=True)
+        self.accuracy.reset()

@@ -1,0 +1,38 @@
+"""A solver as a torch optimiser, so that Lightning counts its steps and checkpoints its state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchsvm.optim.expansion import ExpansionSolver
+from torchsvm.optim.primal import PrimalSolver
+
+VERSION = 1
+
+
+class SolverOptimizer(torch.optim.Optimizer):
+    """`fingerprint` stands for the data and the model; a state resumes only where it matches."""
+
+    def __init__(
+        self, anchor: nn.Parameter, solver: ExpansionSolver | PrimalSolver, fingerprint: list[Any]
+    ) -> None:
+        super().__init__([anchor], {})
+        self.solver, self.fingerprint = solver, fingerprint
+
+    def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+        """The closure hands its batch to the solver, which needs no autograd."""
+        return closure()
+
+    def state_dict(self) -> dict[str, Any]:
+        solver = self.solver.state_dict()
+        return {"version": VERSION, "fingerprint": self.fingerprint, "solver": solver}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["version"] > VERSION:
+            raise ValueError("this checkpoint is from a newer torchsvm; upgrade torchsvm")
+        if state_dict["fingerprint"] != self.fingerprint:
+            raise ValueError("cannot resume: the checkpoint is of other data or another model")
+        with torch.no_grad():
+            self.solver.load_state_dict(state_dict["solver"])

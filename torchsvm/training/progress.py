@@ -1,0 +1,57 @@
+"""A progress bar on stderr, and the history that training curves are drawn from."""
+
+import time
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from tqdm import tqdm
+
+MAX_RECORDS = 400
+
+
+class Progress(Callback):
+    """Notes the module's `progress` now and then; reading it makes the host wait for the device."""
+
+    def __init__(self, show: bool = True) -> None:
+        self.show = show
+        self.history: list[dict[str, float]] = []
+        self.bar: Any = None
+        self.last_noted = 0.0
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        hidden = not (self.show and trainer.is_global_zero)
+        step = trainer.global_step
+        self.bar = tqdm(desc="Training", unit=" steps", initial=step, delay=1, disable=hidden)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        step = trainer.global_step
+        last = self.history[-1]["step"] if self.history else 0
+        if step - last > step / 30 or time.monotonic() - self.last_noted > 1:
+            self._note(step, module.progress)
+            self.bar.set_postfix(module.progress, refresh=False)
+        self.bar.update()
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if "val_accuracy" in trainer.callback_metrics:
+            accuracy = float(trainer.callback_metrics["val_accuracy"])
+            self._note(trainer.global_step, {"val_accuracy": accuracy})
+
+    def on_train_end(self, *_: Any) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+    on_exception = on_train_end
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self.history}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.history = state_dict["history"]
+
+    def _note(self, step: int, figures: dict[str, float]) -> None:
+        if len(self.history) >= MAX_RECORDS:
+            self.history = self.history[::2]
+        if not self.history or self.history[-1]["step"] != step:
+            self.history.append({"step": step})
+        self.history[-1] |= figures
+        self.last_noted = time.monotonic()
