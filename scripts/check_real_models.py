@@ -55,8 +55,8 @@ def check_reload(name, model, fresh, file, run, labels):
 def stripes(count):
     """Noisy images of horizontal or vertical stripes."""
     labels = torch.arange(count) % 2
-    lines = (torch.arange(32) // 4 % 2).float().expand(32, 32)
-    return torch.randn(count, 3, 32, 32) / 2 + torch.stack([lines, lines.T])[labels, None], labels
+    lines = (torch.arange(64) // 4 % 2).float().expand(64, 64)
+    return torch.randn(count, 3, 64, 64) / 2 + torch.stack([lines, lines.T])[labels, None], labels
 
 
 def check_image_training(name, create, folder):
@@ -66,7 +66,7 @@ def check_image_training(name, create, folder):
             for _ in range(2)
         )
         optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
-        for _ in range(30):
+        for _ in range(60):
             images, labels = stripes(16)
             optimiser.zero_grad()
             torchsvm.HingeLoss()(model(images), labels).backward()

@@ -60,7 +60,7 @@ def test_any_leading_shape_gives_class_scores(strategy, kind, leading, device):
 def test_penalty_is_half_the_squared_norm_of_the_kernel_expansion(gain, device):
     landmarks = torch.randn(5, 3, device=device, dtype=torch.float64)
     features = NystromFeatures(3, 5, landmarks=landmarks)
-    head = SVMHead(3, 2, features=features, gain=gain, device=device, dtype=torch.float64)
+    head = SVMHead(3, 2, features=features, gain=gain)
     gram = features.kernel(landmarks, landmarks)
     alpha = torch.linalg.solve(gram, head(landmarks) - head.bias)
     torch.testing.assert_close(head.penalty(), 0.5 * (alpha.T @ gram @ alpha).trace())

@@ -115,7 +115,7 @@ def train_one_rank(rank, folder):
         for _ in range(5):
             x, y = batch()
             optimiser.zero_grad()
-            (model.loss(network(x), y) + model.loss(network(x + rank), y)).backward()
+            model.loss(network(x + rank), y).backward()
             optimiser.step()
         with torch.no_grad():
             network.eval()(x)

@@ -5,12 +5,17 @@ import torch
 from torch import nn
 
 from torchsvm import HingeLoss
-from torchsvm.functional import hinge_loss, hinge_losses, smooth_hinge_losses
+from torchsvm.functional import hinge_loss, hinge_losses, smooth_hinge, smooth_hinge_losses
 from torchsvm.functional.strategies import STRATEGIES
 
 CLASSES = 4
 FORMS = [{}] + [{"strategy": s, "squared": q} for s in STRATEGIES for q in (False, True)]
 every_form = pytest.mark.parametrize("form", FORMS, ids=str)
+
+
+@pytest.fixture(autouse=True, params=[0, math.inf], ids=["fast", "plain"])
+def _path(request, monkeypatch):
+    monkeypatch.setattr(smooth_hinge, "FAST_PATH_ENTRIES", request.param)
 
 
 def batch(form, device, rows=12, dtype=torch.float64):
@@ -105,7 +110,8 @@ def test_rows_past_the_margin_cost_exactly_nothing(rival, device):
     assert not scores.grad.any()
 
 
-def test_default_allocates_one_tensor_the_size_of_the_scores():
+def test_default_allocates_one_tensor_the_size_of_the_scores(monkeypatch):
+    monkeypatch.undo()
     scores, labels = torch.randn(256, 512, requires_grad=True), torch.arange(256)
     with torch.profiler.profile(profile_memory=True) as profile:
         torch.autograd.grad(HingeLoss()(scores, labels), scores)

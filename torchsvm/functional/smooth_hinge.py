@@ -11,6 +11,7 @@ from torchsvm.functional.precision import at_least_float32
 
 SMOOTH_MARGIN = 8.0
 SHARPNESS = 16.0  # margin / temperature
+FAST_PATH_ENTRIES = 2**14
 
 
 def smooth_hinge_losses(scores: Tensor, labels: Tensor, margin: float = SMOOTH_MARGIN) -> Tensor:
@@ -27,7 +28,8 @@ def smooth_hinge_losses(scores: Tensor, labels: Tensor, margin: float = SMOOTH_M
     tensor([0., 2.])
     """
     labels, temperature = labels[:, None], margin / SHARPNESS
-    if torch.compiler.is_compiling():  # compilers fuse the plain form themselves
+    # Compilers fuse the plain form themselves, and on few scores it has the lower fixed cost.
+    if torch.compiler.is_compiling() or scores.numel() < FAST_PATH_ENTRIES:
         lead = _lead(scores, labels, temperature)
     else:
         lead = _FastLead.apply(scores, labels, temperature * math.log(2))[0]

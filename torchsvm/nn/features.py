@@ -121,7 +121,8 @@ class RandomFourierFeatures(FeatureMap):
         if isinstance(self.kernel, LaplacianKernel):
             if orthogonal:
                 raise ValueError("orthogonal sampling needs an RBF kernel, got a Laplacian one")
-            frequencies.cauchy_(generator=generator)
+            limit = torch.finfo(torch.float16).max  # the tails are long enough to overflow it
+            frequencies.cauchy_(generator=generator).clamp_(-limit, limit)
         elif isinstance(self.kernel, RBFKernel):
             frequencies.normal_(generator=generator)
             if orthogonal is None or orthogonal:

@@ -60,6 +60,9 @@ class SVMHead(nn.Module):
             raise ValueError(f"gain must be positive, got {gain!r}")
         self.in_features, self.num_classes, self.strategy = in_features, num_classes, strategy
         width = _output_width(features, in_features)
+        if isinstance(features, FeatureMap):
+            device = features.moments.mean.device if device is None else device
+            dtype = dtype or features.moments.mean.dtype
         columns = num_classes
         if strategy == "ovo":
             columns = _count_pairs(num_classes, width, dtype, max_pair_bytes)

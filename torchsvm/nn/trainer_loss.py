@@ -43,10 +43,11 @@ class TrainerLoss:
         is_causal = "CausalLM" in type(outputs).__name__
         if is_causal if self.shift_labels is None else self.shift_labels:
             labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
-        items = (labels != ignored).sum() if num_items_in_batch is None else num_items_in_batch
+        count = (labels != ignored).sum() if num_items_in_batch is None else num_items_in_batch
+        items = torch.as_tensor(count, device=logits.device)
         if labels.is_floating_point():  # each entry of a soft target was counted as an item
             target, items = labels.flatten(0, -2), items / labels.shape[-1]
         else:
             target = labels.flatten()
         scores = reshape_with_notes(logits, lambda tensor: tensor.flatten(0, -2))
-        return self.loss.to(logits.device)(scores, target) / max(items, 1)
+        return self.loss.to(logits.device)(scores, target) / items.clamp_min(1).squeeze()
