@@ -24,6 +24,7 @@ _HOMES = {
     "fit_head": "training.frozen",
     "SVC": "estimator",
     "load": "estimator",
+    "load_network": "cli.run_folder",
     "tune": "tuning",
     "HingeLoss": "nn.loss",
     "replace_head": "nn.replace",
@@ -33,10 +34,12 @@ __all__ = [*_HOMES, "functional"]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("functional", "nn"):
+    if name in ("functional", "nn", "data", "plots"):
         return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "SVC":  # whoever asks for it is about to train, unlike a user of `load`
+        import_module(f"{__name__}.training.fitting")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

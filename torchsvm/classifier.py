@@ -1,6 +1,6 @@
 """A fitted model with everything that predicting needs. It needs neither Lightning nor scikit-learn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ from torchsvm.functional.strategies import vote
 from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.scorer import Scorer
 from torchsvm.nn.svm import SVM
+
+CALIBRATION_ROWS, CALIBRATION_SCORES = 20_000, 1 << 24
 
 
 @dataclass(eq=False)
@@ -64,6 +66,10 @@ class Classifier:
             ]
         )
 
+    def calibrate(self, batches: Iterable[Any]) -> None:
+        """Fit the probabilities to batches of rows, class indices and perhaps weights."""
+        self.calibration = calibration_for((self, batch) for batch in batches)
+
     def to_class_scores(self, columns: Tensor) -> Tensor:
         svm = self.svm
         if svm.strategy != "ovo":
@@ -86,6 +92,25 @@ class Classifier:
             with full_precision(self._scorer.coef.device):
                 columns = self._scorer(chunk)
             yield columns
+
+
+def calibration_for(trials: Iterable[tuple[Classifier, Any]]) -> Calibration:
+    """Fitted to models' scores on batches that they were not trained on, until those suffice."""
+    parts: list[tuple[Tensor, ...]] = []
+    for classifier, (x, y, *weight) in trials:
+        labels = torch.as_tensor(y)
+        weights = torch.ones(len(y)) if not weight or weight[0] is None else torch.as_tensor(weight[0])
+        kept = slice(None, None, 1 + len(y) * len(classifier.svm.bias) // CALIBRATION_SCORES)
+        columns = classifier.column_scores(x[kept])
+        part = classifier.to_class_scores(columns), labels[kept], columns, weights[kept]
+        parts.append(tuple(values.cpu()[labels[kept] >= 0] for values in part))
+        if sum(len(part[0]) for part in parts) >= CALIBRATION_ROWS:
+            break
+    if not parts:
+        raise ValueError("calibration needs a class with at least two rows")
+    scores, labels, columns, weights = map(torch.cat, zip(*parts, strict=True))
+    is_paired = classifier.svm.strategy == "ovo"
+    return Calibration().fit(scores, labels, columns if is_paired else None, weights)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

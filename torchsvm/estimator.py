@@ -3,6 +3,7 @@
 import os
 from dataclasses import fields
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -154,6 +155,13 @@ class SVC(ClassifierMixin, BaseEstimator):
         """Write the model for `torchsvm.load`, in place of any model in that folder."""
         check_is_fitted(self)
         save_model(self.classifier_, folder)
+
+    def export(self, file: str | os.PathLike[str]) -> None:
+        """Write the model as ONNX."""
+        from torchsvm.export import export_onnx
+
+        check_is_fitted(self)
+        export_onnx(self.classifier_, Path(file))
 
     @classmethod
     def from_sklearn(cls, fitted: Any) -> Self:
@@ -309,6 +317,8 @@ def load(
         device: Where to predict.
     """
     classifier = load_model(folder, kernel)
+    if classifier.about.get("has_backbone"):
+        raise ValueError(f"the SVM in {folder} sits on a backbone; use torchsvm.load_network")
     classifier.svm.to(device)
     changes = {} if kernel is None else {"kernel": kernel}
     return SVC.from_classifier(classifier, device=device, **changes)

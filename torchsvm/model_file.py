@@ -7,6 +7,8 @@ switches from one whole model to the next in a single step.
 import hashlib
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,19 +45,18 @@ def save_model(classifier: Classifier, folder: str | os.PathLike[str]) -> None:
 
 def load_model(folder: str | os.PathLike[str], kernel: nn.Module | None = None) -> Classifier:
     """Read a model or run folder. A model with a custom kernel needs an instance of it."""
-    path = Path(folder) / DESCRIPTION
-    if not path.is_file():
-        raise FileNotFoundError(f"{folder} holds no finished model: there is no {DESCRIPTION}")
-    try:
-        description = json.loads(path.read_bytes())
-        _check_version(description, path)
+    with _description(folder) as (path, description):
         tensor_file = path.with_name(description["tensors"])
         content = tensor_file.read_bytes()
         if _tensor_file_name(content) != tensor_file.name:
             raise ValueError(f"{tensor_file} is truncated or damaged: its checksum is wrong")
         return unpack(description, safetensors.torch.load(content), kernel)
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, RuntimeError) as error:
-        raise ValueError(f"{path} is truncated or damaged: {error!r}") from None
+
+
+def custom_kernel_name(folder: str | os.PathLike[str]) -> str | None:
+    """The class of the kernel that `load_model` must be given, if any."""
+    with _description(folder) as (_, description):
+        return (description["kernel"] or {}).get("custom")
 
 
 def pack(classifier: Classifier) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -144,11 +145,21 @@ def _tensor_file_name(content: bytes) -> str:
     return f"tensors-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
 
 
-def _check_version(description: Any, path: Path) -> None:
-    if not isinstance(description, dict) or description.get("format") != FORMAT:
-        raise ValueError(f"{path} does not describe a torchsvm model")
-    if description["version"] > VERSION:
-        raise ValueError(
-            f"{path} has format version {description['version']}, which is newer than this "
-            f"torchsvm reads ({VERSION}); upgrade torchsvm"
-        )
+@contextmanager
+def _description(folder: str | os.PathLike[str]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """The model's JSON. Whatever trips over its content is reported as damage to the file."""
+    path = Path(folder) / DESCRIPTION
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} holds no finished model: there is no {DESCRIPTION}")
+    try:
+        description = json.loads(path.read_bytes())
+        if not isinstance(description, dict) or description.get("format") != FORMAT:
+            raise ValueError(f"{path} does not describe a torchsvm model")
+        if description["version"] > VERSION:
+            raise ValueError(
+                f"{path} has format version {description['version']}, which is newer than this "
+                f"torchsvm reads ({VERSION}); upgrade torchsvm"
+            )
+        yield path, description
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None

@@ -211,7 +211,7 @@ class NystromFeatures(FeatureMap):
         elif isinstance(self.kernel, GammaKernel):
             self.kernel.adapt(in_features, landmarks.double().var(correction=0))
         self.register_buffer("landmarks", landmarks.to(like, copy=True))
-        self.register_buffer("whitening", _inverse_root(self._landmark_gram()).to(like))
+        self.register_buffer("whitening", inverse_root(self._landmark_gram()).to(like))
         self.register_buffer("follows_landmarks", like.new_tensor(self.has_own_landmarks).bool())
         # The moments at which the landmarks were last placed.
         self.register_buffer("anchor_mean", self.moments.mean.clone())
@@ -247,9 +247,9 @@ class NystromFeatures(FeatureMap):
         gram = self._landmark_gram()
         if torch.compiler.is_compiling():
             kept = self.whitening.to(gram.dtype, copy=True)
-            root = torch.cond(due, _inverse_root, lambda _: kept.clone(), (gram,))
+            root = torch.cond(due, inverse_root, lambda _: kept.clone(), (gram,))
         else:
-            root = _inverse_root(gram)
+            root = inverse_root(gram)
         self.whitening.copy_(root)
 
     def _moved_landmarks(self, rows: Tensor) -> Tensor:
@@ -306,7 +306,7 @@ def _spread_over(rows: Tensor, noise: Tensor) -> Tensor:
     return start + (lap > 0)[:, None] * (0.3 * (end - start) + 0.1 * noise)
 
 
-def _inverse_root(gram: Tensor) -> Tensor:
+def inverse_root(gram: Tensor) -> Tensor:
     """The symmetric root, which moves smoothly with the landmarks where eigenvectors would jump.
 
     Eigenvalues lost in rounding are raised, not dropped, so the result is invertible.

@@ -88,27 +88,35 @@ class SVMHead(nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = columns = self.column_scores(x)
-        if self.strategy == "ovo":
-            scores = _untrainable(vote(columns, self.pairs, self.num_classes))
-        return leave_notes(scores, self.strategy, columns if self.strategy == "ovo" else None)
+        pairs = self.pairs if self.strategy == "ovo" else None
+        return class_scores(self.column_scores(x), self.strategy, pairs, self.num_classes)
 
     def column_scores(self, x: Tensor) -> Tensor:
         """One score for each row of ``weight``: pair scores for one-vs-one, else class scores."""
         check_width(x, self.in_features)
         features = x if self.features is None else self.features(x)
-        return nn.functional.linear(features, self._gained_weight(), self.bias)
+        return nn.functional.linear(features, self.effective_weight(), self.bias)
 
     def penalty(self) -> Tensor:
         """``0.5 |gain * weight|^2``, the term that widens the margin. The bias is free."""
-        return 0.5 * at_least_float32(self._gained_weight()).square().sum()
+        return 0.5 * at_least_float32(self.effective_weight()).square().sum()
 
     def extra_repr(self) -> str:
         strategy = "" if self.strategy is None else f", strategy={self.strategy!r}"
         return f"in_features={self.in_features}, num_classes={self.num_classes}{strategy}"
 
-    def _gained_weight(self) -> Tensor:
+    def effective_weight(self) -> Tensor:
+        """``gain * weight``, which is what multiplies the features."""
         return self.weight if self.gain is None else self.gain * self.weight
+
+
+def class_scores(
+    columns: Tensor, strategy: Strategy | None, pairs: Tensor | None, num_classes: int
+) -> Tensor:
+    """Column scores as class scores, with the notes that `HingeLoss` reads."""
+    if strategy != "ovo" or pairs is None:
+        return leave_notes(columns, strategy, None)
+    return leave_notes(_untrainable(vote(columns, pairs, num_classes)), strategy, columns)
 
 
 def _output_width(features: nn.Module | None, in_features: int) -> int:

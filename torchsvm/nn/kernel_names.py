@@ -16,10 +16,10 @@ from torchsvm.nn.kernels import (
 
 _KERNELS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
     "linear": (LinearKernel, ()),
-    "rbf": (RBFKernel, ("gamma",)),
-    "laplacian": (LaplacianKernel, ("gamma",)),
-    "sigmoid": (SigmoidKernel, ("gamma", "coef0")),
-    "poly": (PolynomialKernel, ("gamma", "degree", "coef0")),
+    "rbf": (RBFKernel, ("gamma", "learn_gamma")),
+    "laplacian": (LaplacianKernel, ("gamma", "learn_gamma")),
+    "sigmoid": (SigmoidKernel, ("gamma", "learn_gamma", "coef0")),
+    "poly": (PolynomialKernel, ("gamma", "learn_gamma", "degree", "coef0")),
 }
 
 
@@ -34,7 +34,7 @@ def describe_kernel(kernel: nn.Module) -> dict[str, Any]:
     """What a kernel's state dict leaves unsaid."""
     for name, (kind, takes) in _KERNELS.items():
         if type(kernel) is kind:
-            return {"name": name} | {key: getattr(kernel, key) for key in takes if key != "gamma"}
+            return {"name": name} | {key: getattr(kernel, key) for key in takes if "gamma" not in key}
     return {"custom": f"{type(kernel).__module__}.{type(kernel).__qualname__}"}
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchsvm.functional.products import Rows, tensor_like, times
 from torchsvm.functional.strategies import Strategy, class_pairs, pair_columns
 from torchsvm.nn.features import check_width
-from torchsvm.nn.head import SVMHead
+from torchsvm.nn.head import class_scores
 
 
 class KernelBasis(nn.Module):
@@ -81,7 +81,8 @@ class SVM(nn.Module):
         self.register_buffer("pairs", class_pairs(paired, coef.device), persistent=False)
         self.register_buffer("pair_columns", pair_columns(paired, coef.device), persistent=False)
 
-    forward = SVMHead.forward
+    def forward(self, x: Tensor) -> Tensor:
+        return class_scores(self.column_scores(x), self.strategy, self.pairs, self.num_classes)
 
     def column_scores(self, x: Tensor) -> Tensor:
         """Pair scores for one-vs-one, where positive favours the first class; else class scores."""

@@ -43,6 +43,7 @@ class DualDescent:
     def __init__(
         self,
         duals: Duals,
+        bias: Tensor,
         tiles: Tiles,
         operands: Tensor,
         rows: Tensor,
@@ -57,11 +58,11 @@ class DualDescent:
         self.stiffness = BIAS_STIFFNESS if has_bias else 0.0
         self.tolerance, self.seed = tolerance, seed
         self.generator = torch.Generator(rows.device)
-        problems, columns, self.size = duals.coef.shape
+        problems, _, self.size = duals.coef.shape
         self.batch_size = batch_size or _batch_size(self.size, problems, rows.is_cpu)
-        self.bias = duals.coef.new_zeros(problems, columns, 1)
+        self.bias = bias
         self.unfinished = torch.arange(problems, device=rows.device)
-        self.in_pass = torch.zeros_like(rows, dtype=torch.bool)
+        self.in_pass = torch.ones_like(rows, dtype=torch.bool)  # the given scores are current
         self.scored = torch.zeros_like(duals.coef)  # coef when the other rows were last scored
         self.unseen_scores = self.scored[..., :0]  # of the last rows, before they were trained on
         self.seen = self.steps = self.pass_steps = 0
@@ -92,13 +93,13 @@ class DualDescent:
         self.pass_steps += 1
         self._review()
 
-    def result(self) -> tuple[Tensor, Tensor]:
+    def result(self) -> tuple[Duals, Tensor]:
         """The coefficients and the bias as they stand."""
         self._put_back()
         duals = self.duals
         is_plain_hinge = duals.ridge is None and not duals.sums_to_zero
         exact = self.done and self.stiffness and is_plain_hinge
-        return duals.coef, duals.best_bias() if exact else self.bias
+        return duals, duals.best_bias() if exact else self.bias
 
     def unseen_margins(self) -> Tensor:
         """Margins that rows had before they were trained on, at the final scores' scale."""

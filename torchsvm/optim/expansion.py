@@ -33,7 +33,8 @@ class ExpansionSolver:
         x: All training rows. They are moved to the device and dtype of `like`.
         y: Their class indices.
         weight: Their weights, class weights included.
-        start: The `coef` of a solver on the same rows, to start from.
+        start: A converged solver of the same rows and kernel and a smaller C. Its coefficients
+            are still feasible and its scores still hold, so going on costs no kernel values.
     """
 
     SAVED = ("coef", "bias", "margins")
@@ -53,7 +54,7 @@ class ExpansionSolver:
         batch_size: int | None,
         memory: float,
         seed: int,
-        start: Tensor | None = None,
+        start: "ExpansionSolver | None" = None,
     ) -> None:
         self.objective, self.kernel, self.x, self.y = objective, kernel, x, y
         self.cost = objective.C * weight
@@ -63,9 +64,10 @@ class ExpansionSolver:
         self.order = shuffled.to(y.device)[weight[shuffled] > 0]
         self.is_paired = objective.strategy == "ovo"
         self.coef = like.new_zeros(len(y), objective.num_classes - self.is_paired)
-        if start is not None:
-            self.coef.copy_(start)
-        self.bias = like.new_zeros(objective.columns)
+        self.scores, self.bias = torch.zeros_like(self.coef), like.new_zeros(objective.columns)
+        if start is not None and start.coef.dtype == like.dtype:
+            for name in ("coef", "scores", "bias"):
+                getattr(self, name).copy_(getattr(start, name))
         self.stacks = self._stack_pairs() if self.is_paired else [self.order.new_zeros(1)]
         self.steps = self.finished = self.unsettled = 0
         self.margins = like.new_zeros(0)  # of rows not yet trained on: they calibrate for free
@@ -184,9 +186,11 @@ class ExpansionSolver:
         self.places = rows[:, None] * self.coef.shape[1] + slots
         self.is_real = signs != 0
         duals = Duals.at_zero(self.objective, signs, self.cost[rows][:, None] * self.is_real[:, :1])
-        duals.coef = self.coef.take(self.places).clamp_(duals.lower, duals.upper)
+        duals.coef = self.coef.take(self.places) * self.is_real
+        duals.scores = self.scores.take(self.places)
         self.descent = DualDescent(
             duals,
+            self.bias[self._columns()].view(len(rows), -1, 1).clone(),
             self.tiles,
             self.operands,
             rows,
@@ -196,6 +200,11 @@ class ExpansionSolver:
         )
 
     def _collect(self) -> None:
-        coef, bias = self.descent.result()
-        self.coef.view(-1)[self.places[self.is_real]] = coef[self.is_real]
-        self.bias[self.stacks[self.finished] if self.is_paired else slice(None)] = bias.flatten()
+        duals, bias = self.descent.result()
+        places = self.places[self.is_real]
+        self.coef.view(-1)[places] = duals.coef[self.is_real]
+        self.scores.view(-1)[places] = duals.scores[self.is_real]
+        self.bias[self._columns()] = bias.flatten()
+
+    def _columns(self) -> Tensor | slice:
+        return self.stacks[self.finished] if self.is_paired else slice(None)

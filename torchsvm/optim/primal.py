@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchsvm.functional.products import Rows, chunks, product, rows_like, times
 
-from torchsvm.nn.features import _inverse_root as inverse_root
+from torchsvm.nn.features import inverse_root
 from torchsvm.nn.scorer import basis_tiles
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.optim.objective import Objective

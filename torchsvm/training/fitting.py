@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from torchsvm.classifier import calibration_for
 from torchsvm.data import ArrayDataset, Dataset
 from torchsvm.nn.calibration import Calibration
+from torchsvm.optim.expansion import ExpansionSolver
 from torchsvm.settings import Settings
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.module import SVMModule
 from torchsvm.training.quiet import fit_quietly
 
-CALIBRATION_FOLDS, CALIBRATION_ROWS = 5, 20_000
+CALIBRATION_FOLDS = 5
 MAX_FOLDED_BYTES = 1 << 29
 Device = torch.device | str | None
 
@@ -26,7 +27,7 @@ def fit(
     classes: Sequence[Any],
     device: Device = None,
     *,
-    start: Tensor | None = None,
+    start: ExpansionSolver | None = None,
     progress: bool = False,
 ) -> SVMModule:
     module = SVMModule(**vars(settings))
@@ -74,19 +75,7 @@ def cross_validated_calibration(
 ) -> Calibration:
     """Fitted to the scores of rows that were held out. Large data needs only one fold."""
     settings = replace(settings, probability=False)
-    parts: list[tuple[Tensor, ...]] = []
-    for train, held in folds(data, CALIBRATION_FOLDS, settings.seed):
-        classifier = fit(settings, train, classes, device).classifier
-        count = min(len(held), 1 + (1 << 24) // len(classifier.svm.bias))
-        x, y, weight = held.take(np.linspace(0, len(held) - 1, count, dtype=int))
-        columns = classifier.column_scores(x).cpu()
-        weight = np.ones(count) if weight is None else weight
-        scores = classifier.to_class_scores(columns.to(classifier.svm.coef.device)).cpu()
-        parts.append((scores, torch.from_numpy(y), columns, torch.from_numpy(weight)))
-        if sum(len(part[0]) for part in parts) >= CALIBRATION_ROWS:
-            break
-    if not parts:
-        raise ValueError("probability=True needs a class with at least two rows")
-    scores, labels, columns, weights = map(torch.cat, zip(*parts, strict=True))
-    is_paired = classifier.svm.strategy == "ovo"
-    return Calibration().fit(scores, labels, columns if is_paired else None, weights)
+    return calibration_for(
+        (fit(settings, train, classes, device).classifier, held.load())
+        for train, held in folds(data, CALIBRATION_FOLDS, settings.seed)
+    )

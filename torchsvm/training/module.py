@@ -1,7 +1,7 @@
 """The LightningModule that every fit runs through."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from torchsvm.settings import Settings
 from torchsvm.training import solvers
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.optimizer import SolverOptimizer
-from torchsvm.training.plan import make_plan
+from torchsvm.training.plan import Plan, make_plan
 from torchsvm.training.transfer import resident_if_it_fits, to_device
 
 
@@ -36,7 +36,7 @@ class SVMModule(LightningModule):
         settings: Any fields of `torchsvm.settings.Settings`, which `SVC` takes too.
 
     Attributes:
-        start: Coefficients for the exact solver to start from.
+        start: A converged exact solver of the same rows and kernel and a smaller C, to go on from.
         is_partial: Take one pass over the rows, going on from `solver` if that is already set.
     """
 
@@ -49,8 +49,8 @@ class SVMModule(LightningModule):
         # The model's shape depends on the data. This carries its device and dtype until then.
         self.anchor = nn.Parameter(torch.zeros(1))
         self.accuracy = MeanMetric().set_dtype(torch.float64)
-        self.start: Tensor | None = None
-        self.is_partial = False
+        self.start: ExpansionSolver | None = None
+        self.is_partial, self.has_own_batches = False, True
         self._classifier: Classifier | None = None
 
     @property
@@ -70,6 +70,15 @@ class SVMModule(LightningModule):
     def forward(self, x: Tensor) -> Tensor:
         """Class scores."""
         return self.classifier.svm.to(self.device)(x)
+
+    def plan_for(self, data: Dataset, classes: Sequence[Any]) -> Plan:
+        """The model that a fit on these rows would train. It refuses what cannot be trained."""
+        streamed = self.is_partial or not self.has_own_batches
+        plan = make_plan(self.settings, data, self.dtype, streamed)
+        by_class = solvers.class_weights(self.settings, classes, data.class_counts)
+        if np.count_nonzero(solvers.summed_weight(data, by_class)) < 2 - self.is_partial:
+            raise ValueError("the weights are zero for all rows, or for all but one class")
+        return plan
 
     def configure_optimizers(self) -> SolverOptimizer:
         source = getattr(self.trainer, "datamodule", None)
@@ -136,8 +145,7 @@ class SVMModule(LightningModule):
         self._log_accuracy("test_accuracy")
 
     def on_fit_end(self) -> None:
-        self.classifier.about["converged"] = converged = self._from_rank_zero(self.solver.converged)
-        if not (converged or self.is_partial):
+        if not (self.classifier.about["converged"] or self.is_partial) and self.global_rank == 0:
             from sklearn.exceptions import ConvergenceWarning
 
             advice = "raise max_iter or tol, lower C, or scale the features"
@@ -153,12 +161,11 @@ class SVMModule(LightningModule):
 
     def _build_solver(self, data: Dataset) -> None:
         settings, trainer = self.settings, self.trainer
-        streamed = self.is_partial or not self.has_own_batches
-        plan = self.plan = make_plan(settings, data, self.dtype, streamed)
+        if trainer.precision not in ("32-true", "64-true"):
+            raise ValueError(f"the solver needs precision 32 or 64, not {trainer.precision}")
+        plan = self.plan = self.plan_for(data, self.classes)
         by_class = solvers.class_weights(settings, self.classes, data.class_counts)
         weights = solvers.summed_weight(data, by_class)
-        if np.count_nonzero(weights) < (1 if self.is_partial else 2):
-            raise ValueError("the weights are zero for all rows, or for all but one class")
         self.by_class = torch.as_tensor(by_class, dtype=plan.dtype, device=self.device)
         self.first_step, self._classifier = 0, None
         if plan.features == "exact":
@@ -185,6 +192,8 @@ class SVMModule(LightningModule):
 
     def _step(self, batch: Any) -> None:
         solver = self.solver
+        if solver.done and not self.is_partial:  # resumed after its last step
+            return
         with full_precision(self.device):
             if isinstance(solver, PrimalSolver):
                 x, y, weight = batch
@@ -199,7 +208,7 @@ class SVMModule(LightningModule):
         solver = self.solver
         if self.is_partial:
             return solver.steps - self.first_step >= solver.epoch_steps
-        stop = solver.done or solver.steps == self.settings.max_iter
+        stop = solver.done or solver.steps >= self.settings.max_iter > 0
         return self._from_rank_zero(stop) if isinstance(solver, ExpansionSolver) else stop
 
     def _snapshot(self) -> Classifier:
@@ -213,6 +222,8 @@ class SVMModule(LightningModule):
         about = {
             "model": self.plan.describe(),
             "steps": solver.steps,
+            "converged": solver.converged,
+            "sparse": self.data.is_sparse,
             "settings": self.settings.plain(),
         }
         calibration = Calibration.from_margins(margins)

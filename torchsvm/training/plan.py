@@ -57,7 +57,7 @@ def make_plan(
         raise ValueError(f"the input is empty: {len(data)} rows of {data.num_features} features")
     if (data.num_classes if streamed else np.count_nonzero(data.class_counts)) < 2:
         raise ValueError("the labels hold only one class; an SVM needs at least two")
-    kernel = _kernel(settings, data)
+    kernel = make_kernel(settings, data)
     features, reason = _features(settings, data, kernel, streamed)
     strategy = _strategy(settings, data.num_classes, features == "exact")
     squared = settings.loss == "squared_hinge"
@@ -74,7 +74,8 @@ def make_plan(
     return plan
 
 
-def _kernel(settings: Settings, data: Dataset) -> nn.Module:
+def make_kernel(settings: Settings, data: Dataset) -> nn.Module:
+    """A float64 kernel of its own, with gamma fixed."""
     if isinstance(settings.kernel, nn.Module):
         kernel = copy.deepcopy(settings.kernel).cpu().eval().requires_grad_(False)
     else:

@@ -61,7 +61,7 @@ def training_margins(solver: PrimalSolver, data: Dataset) -> Tensor:
 
 
 def exact_solver(
-    plan: Plan, settings: Settings, data: Dataset, by_class: Tensor, start: Tensor | None
+    plan: Plan, settings: Settings, data: Dataset, by_class: Tensor, start: ExpansionSolver | None
 ) -> ExpansionSolver:
     x, labels, weight = data.load()
     y = torch.from_numpy(labels).to(by_class.device)

@@ -1,0 +1,26 @@
+"""``torchsvm export``"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchsvm.cli import COMMANDS, say
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("torchsvm export", description=COMMANDS["export"])
+    parser.add_argument("run", help="a run folder, or a folder that SVC.save wrote")
+    parser.add_argument("file", type=Path, help="the .onnx file to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+    options = parser.parse_args(arguments)
+    if options.file.exists() and not options.overwrite:
+        raise FileExistsError(f"{options.file} exists; pass --overwrite to replace it")
+
+    from torchsvm.cli.run_folder import RunFolder
+    from torchsvm.export import export_onnx
+
+    classifier, backbone = RunFolder(options.run).open()
+    if backbone is not None:
+        raise ValueError("a run with a backbone exports as torch.onnx.export(load_network(run), ...)")
+    export_onnx(classifier, options.file)
+    say(f"Wrote {options.file}")

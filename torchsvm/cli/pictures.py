@@ -1,0 +1,27 @@
+"""The pictures of ``--plots``."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchsvm import plots
+from torchsvm.classifier import Classifier
+from torchsvm.data import Dataset
+
+DRAWN_ROWS = 3000
+
+
+def draw(folder: Path, classifier: Classifier, metrics: dict[str, Any], rows: Dataset | None) -> None:
+    figures = {"training-curves": plots.training_curves(metrics["history"])}
+    result = next((metrics[split] for split in ("test", "val", "holdout") if split in metrics), {})
+    if "confusion_matrix" in result:
+        matrix = np.array(result["confusion_matrix"])
+        figures["confusion-matrix"] = plots.confusion_matrix(matrix, classifier.classes)
+    if "search" in metrics:
+        figures["search"] = plots.search_heat_map(metrics["search"])
+    if rows is not None and rows.num_features == 2 and not rows.is_sparse:
+        x, y, _ = rows.take(np.linspace(0, len(rows) - 1, min(len(rows), DRAWN_ROWS), dtype=int))
+        figures["decision-regions"] = plots.decision_regions(classifier, x, np.array(classifier.classes)[y])
+    for name, figure in figures.items():
+        figure.savefig(folder / f"{name}.png", dpi=120)

@@ -1,0 +1,56 @@
+"""What `test` and `predict` share: a saved model, and files to stream through it."""
+
+import argparse
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torchsvm.cli import COMMANDS
+
+if TYPE_CHECKING:
+    from torchsvm.classifier import Classifier
+
+FILE_OPTIONS = {
+    "target": "the label column, if it is not named as in training",
+    "header": "true or false: whether a table starts with column names",
+    "separator": "the character between fields",
+    "decimal": "the decimal mark",
+    "encoding": "the text encoding",
+    "date_format": "how dates are written, such as %%d/%%m/%%Y",
+    "missing": "another word for a missing value",
+}
+
+
+def make_parser(command: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"torchsvm {command}", description=COMMANDS[command])
+    parser.add_argument("run", help="a run folder, or a folder that SVC.save wrote")
+    parser.add_argument("files", nargs="+", help="files, folders or globs")
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, cuda:1, ...")
+    for name, meaning in FILE_OPTIONS.items():
+        choices = ("true", "false") if name == "header" else None
+        action = "append" if name == "missing" else "store"
+        parser.add_argument(f"--{name}", f"--data.{name}", action=action, choices=choices, help=meaning)
+    return parser
+
+
+def open_run(options: argparse.Namespace, labels: bool) -> tuple["Classifier", Iterator[Any]]:
+    """The model, and the files' rows as its SVM takes them."""
+    from torchsvm.cli.run_folder import RunFolder, through
+    from torchsvm.data import Column, Schema, stream
+
+    classifier, backbone = RunFolder(options.run).open()
+    try:
+        for module in filter(None, (classifier.svm, backbone)):
+            module.to(options.device)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"cannot use the device {options.device!r}: {error}") from None
+    reading = {k: v for k, v in vars(options).items() if k in FILE_OPTIONS and v is not None}
+    if "header" in reading:
+        reading["header"] = reading["header"] == "true"
+    schema = classifier.schema
+    if schema is None:
+        if backbone is not None:
+            raise ValueError("this run was not trained from files; use torchsvm.load_network")
+        columns = tuple(Column(name, "number") for name in classifier.about.get("feature_names", ()))
+        schema = Schema(classifier.classes, classifier.svm.in_features, columns, bool(columns), is_sparse=classifier.about.get("sparse", False))
+    batches = stream(options.files, schema, labels, progress=True, **reading)
+    return classifier, through(backbone, batches)

@@ -1,0 +1,77 @@
+"""The training, validation and test rows that a config names."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from torchsvm.cli.config import DataSettings
+from torchsvm.data import Dataset, ReadOptions, Schema, read_data, read_training_data
+
+FOLDS = 5
+MAX_FOLDED_ROWS = 20_000  # fewer rows are scored by folds, which leaves all of them to train on
+HELD_OUT_SHARE, MAX_HELD_OUT_ROWS = 0.1, 20_000
+
+
+@dataclass
+class Sources:
+    """Each split is a `Dataset`, or one of the user's loaders."""
+
+    train: Any
+    scored: dict[str, Any] = field(default_factory=dict)  # "val", "test" and "holdout"
+    schema: Schema | None = None
+    is_folded: bool = False
+
+    @property
+    def validation(self) -> Any:
+        return self.scored.get("val", self.scored.get("holdout"))
+
+
+def from_files(data: DataSettings, seed: int, may_fold: bool, progress: bool) -> Sources:
+    if data.train is None:
+        raise ValueError("there is nothing to train on: give --data.train, --datamodule or --config")
+    train, held_out, schema = _read(data, progress=progress)
+    is_auto = data.holdout == "auto" and data.val is None and data.test is None
+    is_folded = is_auto and may_fold and len(train) <= MAX_FOLDED_ROWS
+    if is_auto and not is_folded:
+        limit = {"holdout": HELD_OUT_SHARE, "max_holdout_rows": MAX_HELD_OUT_ROWS}
+        train, held_out, schema = _read(data, seed=seed, **limit)
+    elif data.holdout not in ("auto", 0):
+        train, held_out, schema = _read(data, seed=seed, holdout=data.holdout)
+    scored: dict[str, Any] = {} if held_out is None else {"holdout": held_out}
+    for split in ("val", "test"):
+        if (files := getattr(data, split)) is not None:
+            scored[split] = read_data(files, schema, progress=progress, **_options(data))
+    return Sources(train, scored, schema, is_folded)
+
+
+def file_folds(data: DataSettings, seed: int) -> Iterator[tuple[Dataset, Dataset]]:
+    """Stratified folds, each encoded by what its own training rows teach."""
+    for fold in range(FOLDS):
+        train, held_out, _ = _read(data, holdout=1 / FOLDS, seed=seed, fold=fold)
+        if held_out is not None:
+            yield train, held_out
+
+
+def from_datamodule(datamodule: LightningDataModule) -> Sources:
+    datamodule.prepare_data()
+    datamodule.setup("fit")
+    sources = Sources(datamodule.train_dataloader())
+    if is_overridden("val_dataloader", datamodule):
+        sources.scored["val"] = datamodule.val_dataloader()
+    if is_overridden("test_dataloader", datamodule):
+        datamodule.setup("test")
+        sources.scored["test"] = datamodule.test_dataloader()
+    return sources
+
+
+def _read(data: DataSettings, **choices: Any) -> tuple[Dataset, Dataset | None, Schema]:
+    assert data.train is not None
+    return read_training_data(data.train, scale=data.scale, **choices, **_options(data))
+
+
+def _options(data: DataSettings) -> dict[str, Any]:
+    names = ["cache_dir", *(option.name for option in fields(ReadOptions))]
+    return {name: getattr(data, name) for name in names}

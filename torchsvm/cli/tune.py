@@ -1,0 +1,46 @@
+"""``torchsvm tune``"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchsvm.cli import say
+from torchsvm.cli.config import make_parser, parse
+from torchsvm.cli.job import Job
+from torchsvm.training.search import search
+
+
+class TuningJob(Job):
+    def prepare(self) -> None:
+        """Search before the run folder is claimed, so that its config holds the winner."""
+        if self.is_end_to_end or self.trainer.world_size > 1:
+            raise ValueError("tune runs the solver in one process: no end-to-end network, one device")
+        super().prepare()
+        if self.config.resume and self.folder.config.exists():
+            return
+        self.datamodule.setup()
+        grid, train = self.config.search, self.datamodule.sets["train"]
+        best, candidates = search(
+            self.settings,
+            train,
+            self.datamodule.classes,
+            C=grid.C,
+            gamma=grid.gamma,
+            cv=grid.folds,
+            device=self.device,
+            progress=self.shows_progress,
+        )
+        chosen = ", ".join(f"{name} {value:g}" for name, value in best.params.items())
+        say(f"Best of {len(candidates)}: {chosen}, with {best.accuracy:.4f} across the folds")
+        self.settings = replace(self.settings, **best.params)
+        for name, value in best.params.items():
+            self.config.model[name] = value
+        self.metrics["search"] = [candidate.summary() for candidate in candidates]
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = make_parser("tune")
+    values = list[float] | None
+    parser.add_argument("--search.C", type=values, help="values to try, such as [1,10,100]")
+    parser.add_argument("--search.gamma", type=values, help="values to try; by default around scale")
+    parser.add_argument("--search.folds", type=int, default=5, help="cross-validation folds")
+    TuningJob(parser, parse(parser, arguments)).run()

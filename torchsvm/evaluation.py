@@ -1,0 +1,59 @@
+"""Scores of a model on labelled batches."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics.functional.classification import multiclass_confusion_matrix
+
+MAX_REPORTED_MATRIX = 200
+
+
+def confusion(predict: Callable[[Any], Tensor], batches: Iterable[Any], classes: int) -> Tensor:
+    """Counts of true (rows) against predicted classes. A last row holds labels that are unknown."""
+    counts = torch.zeros(classes + 1, classes + 1, dtype=torch.int64)
+    for x, y, *_ in batches:
+        truth = torch.as_tensor(y)
+        truth = truth.where((truth >= 0) & (truth < classes), classes)
+        counts += multiclass_confusion_matrix(predict(x).cpu(), truth, classes + 1, validate_args=False)
+    return counts[:, :-1]
+
+
+def report(counts: Tensor, classes: Sequence[Any]) -> dict[str, Any]:
+    """A `confusion` as JSON values. Rows with an unknown label count as wrong."""
+    hits, true, predicted = counts.diagonal().double(), counts[:-1].sum(1), counts.sum(0)
+    columns = {
+        "precision": hits / predicted.clamp_min(1),
+        "recall": hits / true.clamp_min(1),
+        "f1": 2 * hits / (true + predicted).clamp_min(1),
+        "rows": true,
+    }
+    result = {
+        "accuracy": float(hits.sum() / counts.sum().clamp_min(1)),
+        "rows": int(counts.sum()),
+        "rows_with_unknown_labels": int(counts[-1].sum()),
+        "classes": [
+            {"label": label} | {name: values[i].item() for name, values in columns.items()}
+            for i, label in enumerate(classes)
+        ],
+    }
+    if len(classes) <= MAX_REPORTED_MATRIX:
+        result["confusion_matrix"] = counts[:-1].tolist()
+    return result
+
+
+def table(result: dict[str, Any]) -> str:
+    """A `report` for people to read."""
+    labels = [str(row["label"]) for row in result["classes"]]
+    labels = [label if label.isprintable() else repr(label) for label in labels]
+    pad = max(5, *map(len, labels))
+    lines = [f"{'class':{pad}}  precision  recall      f1       rows"]
+    lines += [
+        f"{label:{pad}}  {row['precision']:9.4f}  {row['recall']:6.4f}  {row['f1']:6.4f}  {row['rows']:9,}"
+        for label, row in zip(labels, result["classes"], strict=True)
+    ]
+    lines.append(f"accuracy {result['accuracy']:.4f} on {result['rows']:,} rows")
+    if unknown := result["rows_with_unknown_labels"]:
+        lines.append(f"{unknown:,} rows have a label that training never saw; they count as wrong")
+    return "\n".join(lines)
