@@ -1,0 +1,142 @@
+"""The numeric part of a model, traced from its own modules."""
+
+import copy
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import replace
+
+import onnx
+import onnxscript.optimizer
+import torch
+from torch import Tensor, nn
+
+from torchsvm.classifier import Classifier
+from torchsvm.data.notation import Notation
+from torchsvm.data.options import ReadOptions
+from torchsvm.data.schema import Schema
+from torchsvm.nn.features import RandomFourierFeatures
+from torchsvm.nn.svm import KernelBasis
+
+OPSET = 18
+MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
+FLOAT32_REACH = 1000  # deviations from 0; beyond, float32 blurs a column such as a timestamp
+CDIST = torch.ops.aten.cdist.default
+
+
+class Encoding(nn.Module):
+    """`Schema.features` in torch."""
+
+    def __init__(self, schema: Schema, dtype: torch.dtype) -> None:
+        super().__init__()
+        source, category, *numbers = map(torch.from_numpy, schema._recipe)
+        self.source, self.category = source, category.to(dtype)
+        self.fill, self.shift, self.scale = (values.to(dtype) for values in numbers)
+        codes = Notation(ReadOptions(missing=schema.missing)).missing_numbers
+        self.missing_codes = [torch.tensor(code, dtype=dtype) for code in codes]
+
+    def forward(self, raw: Tensor) -> Tensor:
+        if len(self.source):
+            raw = raw.index_select(1, self.source)
+            is_missing = raw != raw
+            for code in self.missing_codes:
+                is_missing = is_missing | (raw == code)
+            numbers = torch.where(is_missing, self.fill, raw)
+            raw = torch.where(self.category >= 0, (raw == self.category).to(raw.dtype), numbers)
+        raw = raw - self.shift if len(self.shift) else raw
+        return (raw / self.scale if len(self.scale) else raw).float()
+
+
+class Prediction(nn.Module):
+    """Raw rows to class scores and probabilities, on a copy of the model."""
+
+    def __init__(self, classifier: Classifier, dtype: torch.dtype) -> None:
+        super().__init__()
+        schema = classifier.schema
+        self.encoding = nn.Identity() if schema is None else Encoding(schema, dtype)
+        self.svm = copy.deepcopy(classifier.svm).cpu()
+        self.calibration = copy.deepcopy(classifier.calibration).cpu()
+        self.to_class_scores = replace(classifier, svm=self.svm).to_class_scores
+        if isinstance(self.svm.basis, KernelBasis):
+            self.svm.basis.centres = self.svm.basis.centres.to_dense()
+
+    def forward(self, raw: Tensor) -> tuple[Tensor, Tensor]:
+        columns = self.svm.column_scores(self.encoding(raw))
+        scores = self.to_class_scores(columns)
+        probabilities = self.calibration(scores, columns if self.svm.strategy == "ovo" else None)
+        return scores.to(raw.dtype), probabilities.to(raw.dtype)
+
+
+def trace(classifier: Classifier) -> onnx.GraphProto:
+    """A graph from a matrix of raw values, with categories as indices, to the two score tables."""
+    _check_size(classifier)
+    columns = classifier.schema.inputs if classifier.schema else []
+    dtype = torch.float64 if _is_far_from_origin(classifier) else torch.float32
+    example = torch.zeros(2, len(columns) or classifier.svm.in_features, dtype=dtype)
+    module = Prediction(classifier, dtype).eval().requires_grad_(False)
+    try:
+        with _silence():
+            shapes = [{0: torch.export.Dim.DYNAMIC}]
+            program = torch.export.export(module, (example,), dynamic_shapes=shapes)
+            if any(node.target is CDIST for node in program.graph.nodes):
+                program = program.run_decompositions({CDIST: _distances})
+            # The full optimiser would take constants near 0 or 1 for exactly that.
+            result = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
+            assert result is not None
+            onnxscript.optimizer.fold_constants(result.model)
+    except Exception as error:  # a custom kernel can fail in any way
+        kernel = type(getattr(classifier.svm.basis, "kernel", classifier.svm)).__name__
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ValueError(
+            f"cannot export {kernel}: it must use torch operations that ONNX has, and must not "
+            f"branch on its input ({reason})"
+        ) from error
+    onnxscript.optimizer.remove_unused_nodes(result.model)
+    for node in result.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, which hold local paths
+    return result.model_proto.graph
+
+
+def _is_far_from_origin(classifier: Classifier) -> bool:
+    """Whether rounding the input to float32 would lose what the model tells apart."""
+    svm, basis = classifier.svm, classifier.svm.basis
+    if classifier.schema is not None:  # what it does not shift, it rounds to float32 itself
+        return any(abs(x.shift) > FLOAT32_REACH * x.scale for x in classifier.schema.inputs)
+    if svm.coef.dtype != torch.float64:
+        return False
+    if isinstance(basis, KernelBasis):
+        centres = basis.centres.to_dense()
+        return bool(centres.mean(0).norm() > FLOAT32_REACH * centres.std(0, correction=0).norm())
+    # An offset as large as this is there to cancel the input's.
+    offset = basis.projection()[1] if isinstance(basis, RandomFourierFeatures) else svm.bias
+    return bool(offset.abs().max() > FLOAT32_REACH)
+
+
+def _distances(x: Tensor, z: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
+    """`torch.cdist`, which custom kernels often use and ONNX lacks."""
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - z.unsqueeze(-3), p, -1)
+
+
+def _check_size(classifier: Classifier) -> None:
+    """Sparse centres count as dense, which is how ONNX runtimes hold them."""
+    svm = classifier.svm
+    size = sum(x.numel() * x.element_size() for x in (*svm.parameters(), *svm.buffers()))
+    if size > MAX_BYTES:
+        raise ValueError(
+            f"cannot export: as dense tensors the model takes {size / 2**30:,.1f} GB, and an ONNX "
+            "file holds 2 GB. Fit a smaller one with kernel='linear', or with features='nystrom' "
+            "and a low n_components."
+        )
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
