@@ -99,7 +99,9 @@ def calibration_for(trials: Iterable[tuple[Classifier, Any]]) -> Calibration:
     parts: list[tuple[Tensor, ...]] = []
     for classifier, (x, y, *weight) in trials:
         labels = torch.as_tensor(y)
-        weights = torch.ones(len(y)) if not weight or weight[0] is None else torch.as_tensor(weight[0])
+        weights = (
+            torch.ones(len(y)) if not weight or weight[0] is None else torch.as_tensor(weight[0])
+        )
         kept = slice(None, None, 1 + len(y) * len(classifier.svm.bias) // CALIBRATION_SCORES)
         columns = classifier.column_scores(x[kept])
         part = classifier.to_class_scores(columns), labels[kept], columns, weights[kept]

@@ -16,7 +16,9 @@ def confusion(predict: Callable[[Any], Tensor], batches: Iterable[Any], classes:
     for x, y, *_ in batches:
         truth = torch.as_tensor(y)
         truth = truth.where((truth >= 0) & (truth < classes), classes)
-        counts += multiclass_confusion_matrix(predict(x).cpu(), truth, classes + 1, validate_args=False)
+        counts += multiclass_confusion_matrix(
+            predict(x).cpu(), truth, classes + 1, validate_args=False
+        )
     return counts[:, :-1]
 
 

@@ -52,7 +52,14 @@ def tune(
     data, classes = svc.training_rows(X, y, sample_weight)
     C, gamma = (None if values is None else np.atleast_1d(values).tolist() for values in (C, gamma))
     best, candidates = search(
-        svc.settings(), data, classes.tolist(), C=C, gamma=gamma, cv=cv, device=svc.device, progress=svc.verbose
+        svc.settings(),
+        data,
+        classes.tolist(),
+        C=C,
+        gamma=gamma,
+        cv=cv,
+        device=svc.device,
+        progress=svc.verbose,
     )
     svc.set_params(**best.params).fit(X, y, sample_weight)
     return SearchResult(svc, best.params, best.accuracy, [one.summary() for one in candidates])

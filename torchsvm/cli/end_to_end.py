@@ -55,10 +55,14 @@ def network_module(settings: Settings, network: NetworkSettings, train: Any) -> 
             kernel = named_kernel(kernel, torch.float32, **options)
         features = kind(width, settings.n_components or size, kernel)
     strategy = None if settings.strategy == "auto" else settings.strategy
-    head = SVMHead(width, classes, features=features, strategy=strategy, bias=settings.fit_intercept)
+    head = SVMHead(
+        width, classes, features=features, strategy=strategy, bias=settings.fit_intercept
+    )
     loss = network.loss or HingeLoss(strategy=strategy, squared=settings.loss == "squared_hinge")
     optimizer = network.optimizer or torch.optim.AdamW
-    return NetworkModule(network.backbone, head, loss, optimizer, network.lr_scheduler, network.interval)
+    return NetworkModule(
+        network.backbone, head, loss, optimizer, network.lr_scheduler, network.interval
+    )
 
 
 def _take(source: Dataset, indices: list[int]) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,8 @@ def run(arguments: Sequence[str]) -> None:
 
     classifier, backbone = RunFolder(options.run).open()
     if backbone is not None:
-        raise ValueError("a run with a backbone exports as torch.onnx.export(load_network(run), ...)")
+        raise ValueError(
+            "a run with a backbone exports as torch.onnx.export(load_network(run), ...)"
+        )
     export_onnx(classifier, options.file)
     say(f"Wrote {options.file}")

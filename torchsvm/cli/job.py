@@ -54,7 +54,11 @@ class Job:
         with without_lightning_advice():
             self.trainer = self._make_trainer()
             self.device = self.trainer.strategy.root_device
-            if self.config.resume and self.folder.metrics.exists() and not self.folder.checkpoint.exists():
+            if (
+                self.config.resume
+                and self.folder.metrics.exists()
+                and not self.folder.checkpoint.exists()
+            ):
                 self._say(f"The run in {self.folder.path} has already finished.")
                 return
             leads = self.trainer.is_global_zero
@@ -81,7 +85,9 @@ class Job:
             progress = self.shows_progress and self.trainer.is_global_zero
             self.sources = sources.from_files(self.data, self.settings.seed, may_fold, progress)
         if self.sources.schema is not None:
-            self._say(f"{len(self.sources.train):,} training rows; {self.sources.schema.describe()}")
+            self._say(
+                f"{len(self.sources.train):,} training rows; {self.sources.schema.describe()}"
+            )
 
     @cached_property
     def datamodule(self) -> SVMDataModule:
@@ -98,7 +104,10 @@ class Job:
     def _make_trainer(self) -> Trainer:
         options = self.built.trainer.as_dict()
         for name, ours in {
-            "callbacks": [self.progress, Checkpoints(self.folder.checkpoint, self.config.checkpoint_seconds)],
+            "callbacks": [
+                self.progress,
+                Checkpoints(self.folder.checkpoint, self.config.checkpoint_seconds),
+            ],
             "plugins": [AtomicCheckpointIO()],
         }.items():
             given = options[name] or []
@@ -127,7 +136,9 @@ class Job:
         data: dict[str, Any]
         if self.is_end_to_end:
             data = {
-                "train_dataloaders": end_to_end.loader(self.sources.train, self.network, shuffle=True),
+                "train_dataloaders": end_to_end.loader(
+                    self.sources.train, self.network, shuffle=True
+                ),
                 "val_dataloaders": end_to_end.loader(self.sources.validation, self.network) or [],
             }
         else:
@@ -172,7 +183,9 @@ class Job:
         self.folder.finish(classifier, backbone, self.metrics)
         if summary["converged"]:
             self.folder.checkpoint.unlink(missing_ok=True)
-        say(f"Trained in {self.metrics['fit_seconds']:.1f} s and {summary['steps']:,} steps; saved in {self.folder.path}")
+        say(
+            f"Trained in {self.metrics['fit_seconds']:.1f} s and {summary['steps']:,} steps; saved in {self.folder.path}"
+        )
         for name, result in reports.items():
             folded = f", in {sources.FOLDS} folds" * self.sources.is_folded
             print(f"{name} accuracy {result['accuracy']:.4f} on {result['rows']:,} rows{folded}")

@@ -12,7 +12,9 @@ from torchsvm.data import Dataset
 DRAWN_ROWS = 3000
 
 
-def draw(folder: Path, classifier: Classifier, metrics: dict[str, Any], rows: Dataset | None) -> None:
+def draw(
+    folder: Path, classifier: Classifier, metrics: dict[str, Any], rows: Dataset | None
+) -> None:
     figures = {"training-curves": plots.training_curves(metrics["history"])}
     result = next((metrics[split] for split in ("test", "val", "holdout") if split in metrics), {})
     if "confusion_matrix" in result:
@@ -22,6 +24,8 @@ def draw(folder: Path, classifier: Classifier, metrics: dict[str, Any], rows: Da
         figures["search"] = plots.search_heat_map(metrics["search"])
     if rows is not None and rows.num_features == 2 and not rows.is_sparse:
         x, y, _ = rows.take(np.linspace(0, len(rows) - 1, min(len(rows), DRAWN_ROWS), dtype=int))
-        figures["decision-regions"] = plots.decision_regions(classifier, x, np.array(classifier.classes)[y])
+        figures["decision-regions"] = plots.decision_regions(
+            classifier, x, np.array(classifier.classes)[y]
+        )
     for name, figure in figures.items():
         figure.savefig(folder / f"{name}.png", dpi=120)

@@ -51,7 +51,9 @@ class RunFolder:
     ) -> None:
         self.metrics.unlink(missing_ok=True)
         if backbone is not None:
-            state = {k: v.detach().cpu().clone().contiguous() for k, v in backbone.state_dict().items()}
+            state = {
+                k: v.detach().cpu().clone().contiguous() for k, v in backbone.state_dict().items()
+            }
             write_atomically(self.backbone, safetensors.torch.save(state))
         save_model(classifier, self.path)
         write_atomically(self.metrics, json.dumps(metrics, indent=1).encode())
@@ -59,14 +61,20 @@ class RunFolder:
     def open(self) -> tuple[Classifier, nn.Module | None]:
         """The model and its backbone, if any. Custom classes are built as the config names them."""
         has_custom_kernel = custom_kernel_name(self.path) and self.config.exists()
-        classifier = load_model(self.path, self._build("model", "kernel") if has_custom_kernel else None)
+        classifier = load_model(
+            self.path, self._build("model", "kernel") if has_custom_kernel else None
+        )
         if not classifier.about.get("has_backbone"):
             return classifier, None
-        backbone = shaped(self._build("network", "backbone"), self._setting("network", "input_shape"))
+        backbone = shaped(
+            self._build("network", "backbone"), self._setting("network", "input_shape")
+        )
         try:
             backbone.load_state_dict(safetensors.torch.load(self.backbone.read_bytes()))
         except (safetensors.SafetensorError, RuntimeError) as error:
-            raise ValueError(f"{self.backbone} is damaged or of another backbone: {error}") from None
+            raise ValueError(
+                f"{self.backbone} is damaged or of another backbone: {error}"
+            ) from None
         return classifier, backbone.eval()
 
     def _setting(self, section: str, key: str) -> Any:

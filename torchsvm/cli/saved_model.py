@@ -28,7 +28,9 @@ def make_parser(command: str) -> argparse.ArgumentParser:
     for name, meaning in FILE_OPTIONS.items():
         choices = ("true", "false") if name == "header" else None
         action = "append" if name == "missing" else "store"
-        parser.add_argument(f"--{name}", f"--data.{name}", action=action, choices=choices, help=meaning)
+        parser.add_argument(
+            f"--{name}", f"--data.{name}", action=action, choices=choices, help=meaning
+        )
     return parser
 
 
@@ -50,7 +52,15 @@ def open_run(options: argparse.Namespace, labels: bool) -> tuple["Classifier", I
     if schema is None:
         if backbone is not None:
             raise ValueError("this run was not trained from files; use torchsvm.load_network")
-        columns = tuple(Column(name, "number") for name in classifier.about.get("feature_names", ()))
-        schema = Schema(classifier.classes, classifier.svm.in_features, columns, bool(columns), is_sparse=classifier.about.get("sparse", False))
+        columns = tuple(
+            Column(name, "number") for name in classifier.about.get("feature_names", ())
+        )
+        schema = Schema(
+            classifier.classes,
+            classifier.svm.in_features,
+            columns,
+            bool(columns),
+            is_sparse=classifier.about.get("sparse", False),
+        )
     batches = stream(options.files, schema, labels, progress=True, **reading)
     return classifier, through(backbone, batches)

@@ -31,7 +31,9 @@ class Sources:
 
 def from_files(data: DataSettings, seed: int, may_fold: bool, progress: bool) -> Sources:
     if data.train is None:
-        raise ValueError("there is nothing to train on: give --data.train, --datamodule or --config")
+        raise ValueError(
+            "there is nothing to train on: give --data.train, --datamodule or --config"
+        )
     train, held_out, schema = _read(data, progress=progress)
     is_auto = data.holdout == "auto" and data.val is None and data.test is None
     is_folded = is_auto and may_fold and len(train) <= MAX_FOLDED_ROWS

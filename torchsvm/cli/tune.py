@@ -13,7 +13,9 @@ class TuningJob(Job):
     def prepare(self) -> None:
         """Search before the run folder is claimed, so that its config holds the winner."""
         if self.is_end_to_end or self.trainer.world_size > 1:
-            raise ValueError("tune runs the solver in one process: no end-to-end network, one device")
+            raise ValueError(
+                "tune runs the solver in one process: no end-to-end network, one device"
+            )
         super().prepare()
         if self.config.resume and self.folder.config.exists():
             return
@@ -41,6 +43,8 @@ def run(arguments: Sequence[str]) -> None:
     parser = make_parser("tune")
     values = list[float] | None
     parser.add_argument("--search.C", type=values, help="values to try, such as [1,10,100]")
-    parser.add_argument("--search.gamma", type=values, help="values to try; by default around scale")
+    parser.add_argument(
+        "--search.gamma", type=values, help="values to try; by default around scale"
+    )
     parser.add_argument("--search.folds", type=int, default=5, help="cross-validation folds")
     TuningJob(parser, parse(parser, arguments)).run()

@@ -34,7 +34,9 @@ def describe_kernel(kernel: nn.Module) -> dict[str, Any]:
     """What a kernel's state dict leaves unsaid."""
     for name, (kind, takes) in _KERNELS.items():
         if type(kernel) is kind:
-            return {"name": name} | {key: getattr(kernel, key) for key in takes if "gamma" not in key}
+            return {"name": name} | {
+                key: getattr(kernel, key) for key in takes if "gamma" not in key
+            }
     return {"custom": f"{type(kernel).__module__}.{type(kernel).__qualname__}"}
 
 

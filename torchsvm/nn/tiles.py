@@ -39,6 +39,12 @@ class Tiles:
     def __init__(self, kernel: nn.Module, origin: Tensor) -> None:
         self.kernel, self.origin = kernel, origin
         self.size = CPU_TILE if origin.is_cpu else GPU_TILE
+        is_polynomial = type(kernel) is PolynomialKernel and kernel.coef0 >= 0
+        self.is_definite = is_polynomial or type(kernel) in (
+            LinearKernel,
+            RBFKernel,
+            LaplacianKernel,
+        )
         self.falls_with_distance = isinstance(kernel, RBFKernel | LaplacianKernel)
 
     def embed(self, x: Any) -> Any:

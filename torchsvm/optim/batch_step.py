@@ -8,46 +8,77 @@ alternating with projection (Douglas-Rachford splitting). That is stable for any
 import torch
 from torch import Tensor
 
+from torchsvm.functional.products import product
 from torchsvm.optim.duals import Duals, total
 
-ITERATIONS, MAX_ROUNDS = 20, 5
+ITERATIONS, MAX_ROUNDS = 20, 4
 RELAXATION = 1.7
-PROJECTION_SHARE = 0.01  # of the gain, that the last projection may cost
+PROJECTION_SHARE = 0.05  # of the step's effect on the model, that the last projection may add
+LEAF = 64
 
 
 def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor) -> Tensor:
-    """New coefficients for `batch`, feasible and no worse than its present ones."""
+    """New coefficients for `batch`.
+
+    They are projected onto their bounds, which leaves exact zeros, unless that would jolt the
+    model. Then they stay just outside, and a later step brings them in.
+    """
     inverse, rho = _preconditioner(gram, rho)
     slope = batch.target - batch.scores - bias
     offset = torch.baddbmm(batch.coef, slope - rho * batch.coef, inverse)
     inverse *= rho
-    point = batch.coef + slope / rho - batch.move(bias, rho)
+    point = batch.coef + slope / rho
     feasible = batch.project(point, rho)
     for _ in range(MAX_ROUNDS):
         for _ in range(ITERATIONS):
-            overshoot = torch.baddbmm(offset, point.lerp(feasible, 2), inverse).sub_(feasible)
-            feasible = batch.project(point.add_(overshoot, alpha=RELAXATION), rho)
-        change = feasible - batch.coef
-        descent, curvature = total(slope * change), total(change @ gram * change)
-        if batch.ridge is not None:
-            descent -= total(batch.ridge * batch.coef * change)
-            curvature += total(batch.ridge * change.square())
-        gain = descent - curvature / 2
-        if total(overshoot @ gram * overshoot).sum() <= PROJECTION_SHARE * gain.abs().sum():
+            smooth = torch.baddbmm(offset, point.lerp(feasible, 2), inverse)
+            feasible = batch.project(point.add_(smooth - feasible, alpha=RELAXATION), rho)
+        jolt, effect = (total(x @ gram * x).abs() for x in (feasible - smooth, smooth - batch.coef))
+        is_gentle = jolt <= PROJECTION_SHARE * effect
+        if is_gentle.all():
             break
-    # Whole steps leave exact zeros, so a step is cut short only if it would gain little.
-    length = torch.where(curvature > 0, 1.5 * descent / curvature, 1).clamp_(0, 1)
-    return batch.coef.lerp(feasible, length)
+    return torch.where(is_gentle, feasible, smooth)
+
+
+def convexified(gram: Tensor, rho: Tensor) -> Tensor:
+    """An indefinite Gram matrix with enough added to its diagonal to make the step convex.
+
+    The addition only shortens the step, so the solver still stops where the true gradient says.
+    """
+    shift = _preconditioner(gram, rho / 16)[1]
+    gram.diagonal(dim1=1, dim2=2).add_(shift[:, 0])
+    return gram
 
 
 def _preconditioner(gram: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
-    """``(gram + rho I)^-1``, with ``rho`` raised as far as an indefinite kernel needs."""
+    """``(gram + rho I)^-1``, with ``rho`` raised until that is positive definite."""
     while True:
         damped = gram.clone()
         damped.diagonal(dim1=1, dim2=2).add_(rho[:, 0])
-        factor, failed = torch.linalg.cholesky_ex(damped.mT)
+        root = torch.zeros_like(gram)
+        failed = _invert_factor(damped, root)
         if not failed.any():
-            return torch.cholesky_inverse(factor).mT, rho
-        if not damped.isfinite().all():
+            return product(root, root), rho
+        if not (gram.isfinite().all() and rho.isfinite().all() and rho.all()):
             raise ValueError("the kernel's values overflow or are NaN: scale the features")
-        rho = torch.where(failed[:, None, None] > 0, 8 * rho, rho)
+        rho = torch.where(failed[:, None, None], 4 * rho, rho)
+
+
+def _invert_factor(matrix: Tensor, root: Tensor) -> Tensor:
+    """Fill `root` so that ``root @ root.mT`` inverts `matrix`. Tells which have no such root.
+
+    This is Cholesky by halves, in matrix products. At these sizes LAPACK's own inverse is slower,
+    and its threads stall a hundredfold when another program wants a core.
+    """
+    size = matrix.shape[1]
+    if size <= LEAF or not matrix.is_cpu:
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        identity = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
+        root.copy_(torch.linalg.solve_triangular(factor, identity, upper=False).mT)
+        return failed > 0
+    a, b = slice(size // 2), slice(size // 2, size)
+    failed = _invert_factor(matrix[:, a, a], root[:, a, a])
+    below = matrix[:, b, a] @ root[:, a, a]
+    failed |= _invert_factor(matrix[:, b, b].baddbmm(below, below.mT, alpha=-1), root[:, b, b])
+    root[:, a, b] = (root[:, a, a] @ below.mT @ root[:, b, b]).neg_()
+    return failed

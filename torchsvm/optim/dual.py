@@ -2,42 +2,57 @@
 
 Training runs in passes. A pass scores the rows, screens out those far from the margin, and steps
 on minibatches of the rest until they are settled. Early passes see a growing sample of the rows,
-so that most rows are screened by a good model before they ever cost a step. It ends when a pass
-over all rows finds nothing left to settle.
+so that most rows are screened by a good model before they ever cost a step. It ends when a fresh
+look at the screened rows finds nothing left to settle.
 """
 
-import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchsvm.nn.tiles import Tiles
-from torchsvm.optim.batch_step import batch_step
-from torchsvm.optim.duals import Duals, put, take, total
+from torchsvm.optim.batch_choice import choose_batch, first_batch_size, larger_batch_size
+from torchsvm.optim.batch_step import batch_step, convexified
+from torchsvm.optim.duals import Duals, positions, put, take, total
 from torchsvm.optim.objective import rival_margins
+from torchsvm.optim.pass_kernel import PassKernel
 
-import os
-
-E = lambda k, v: float(os.environ.get(k, v))
-GROWTH = int(E("GROWTH", 4))
-SAMPLE_TOLERANCE = E("ST", 0.3)  # enough to screen by
-SCREEN = E("SCREEN", 0.3)  # rows this close to the margin stay in a pass
-DAMPING = E("DAMP", 2.0)  # rho, in units of one over the typical coefficient
-BIAS_STIFFNESS = E("BS", 0.3)  # in units of rho
-PATIENCE = E("PAT", 12)  # epochs of a pass, after which its batches double
-RECHECK_SLACK = E("RS", 1.25)
+GROWTH = 4  # of the sample, from pass to pass
+SAMPLE_TOLERANCE = 0.3  # good enough to screen by
+SCREEN = 0.3  # rows this close to the margin stay in a pass
+RECHECK_SLACK = 1.25  # on the tolerance, so that a few stragglers do not cost another pass
+THOROUGH_BELOW = 0.02  # a tolerance for which every screened row is looked at again
+DAMPING = 3.0  # rho, in units of one over the typical coefficient
+BIAS_STIFFNESS = 0.3
+PATIENCE = 12  # epochs of a pass, after which its batches double
 RESCORE_ROWS = 2048
-MAX_BATCH, MAX_GRAM = 2048, 1 << 24
+
+
+@dataclass(frozen=True)
+class Controls:
+    """How to descend."""
+
+    has_bias: bool
+    tolerance: float
+    batch_size: int | None
+    seed: int
 
 
 class DualDescent:
-    """Solves `duals`, whose rows are ``operands[rows]`` in random order.
+    """Solves `duals`, whose rows are ``embedded[rows]`` in random order.
 
     The bias is the multiplier of ``sum(coef) = 0``, found by the method of multipliers.
+
+    Attributes:
+        unfinished: The problems that are not yet known to be solved.
+        open: Those of them that are still being stepped on in this pass.
+        active: The rows of each open problem that are in this pass.
+        near: Their part of `duals`, copied out so that steps work on compact tensors.
     """
 
-    SAVED = ("bias", "unfinished", "open", "active", "in_pass", "scored", "unseen_scores")
+    SAVED = ("bias", "first_bias", "unfinished", "open", "active", "in_pass", "unseen_scores")
     COUNTERS = ("seen", "batch_size", "steps", "pass_steps")
 
     def __init__(
@@ -45,68 +60,71 @@ class DualDescent:
         duals: Duals,
         bias: Tensor,
         tiles: Tiles,
-        operands: Tensor,
+        embedded: Tensor,
         rows: Tensor,
-        *,
-        has_bias: bool,
-        tolerance: float,
-        batch_size: int | None,
-        seed: int,
+        controls: Controls,
         state: dict[str, Any] | None = None,
     ) -> None:
-        self.duals, self.tiles, self.operands, self.rows = duals, tiles, operands, rows
-        self.stiffness = BIAS_STIFFNESS if has_bias else 0.0
-        self.tolerance, self.seed = tolerance, seed
-        self.generator = torch.Generator(rows.device)
+        self.duals, self.bias, self.controls = duals, bias, controls
+        self.tiles, self.embedded, self.rows = tiles, embedded, rows
         problems, _, self.size = duals.coef.shape
-        self.batch_size = batch_size or _batch_size(self.size, problems, rows.is_cpu)
-        self.bias = bias
+        self.generator = torch.Generator(rows.device)
+        self.batch_size = controls.batch_size or first_batch_size(self.size, problems, rows.is_cpu)
         self.unfinished = torch.arange(problems, device=rows.device)
         self.in_pass = torch.ones_like(rows, dtype=torch.bool)  # the given scores are current
-        self.scored = torch.zeros_like(duals.coef)  # coef when the other rows were last scored
-        self.unseen_scores = self.scored[..., :0]  # of the last rows, before they were trained on
+        self.unseen_scores = duals.scores[..., :0]  # of the last rows, before they were trained on
+        self.first_bias = bias.clone()  # at the start of the pass
         self.seen = self.steps = self.pass_steps = 0
-        reach = float((duals.upper - duals.lower).amin(1).max())
-        self.first_guess = min(reach or 1, 3 / _typical_kernel(tiles, operands[rows[:1, :32]]))
-        self._next_pass() if state is None else self._restore(state)
+        some = embedded[rows[:1, :32]]
+        self.kernel_size = float(tiles.tile(tiles.as_centres(some), some).abs().amax(2).mean()) or 1
+        largest_coef = float((duals.upper - duals.lower).amin(1).max()) or 1
+        self.first_coef = min(largest_coef, 3 / self.kernel_size)
+        if state is None:
+            self._next_pass()
+        else:
+            self._restore(state)
 
     @property
     def done(self) -> bool:
         return not len(self.open)
 
-    def step(self, chosen: Tensor) -> None:
-        """Step on the rows that `choose_batch` gave, and update the scores of the pass."""
-        batch = self.near.map(lambda values: take(values, chosen))
-        rows = _rows(self.near_operands, chosen)
-        centres = self.tiles.as_centres(rows)
-        stiffness = self.stiffness * self.rho
-        gram = self.tiles.tile(centres, rows).add_(stiffness)
-        coef = batch_step(batch, gram, self.near_bias + stiffness * self._imbalance(), self.rho)
-        change = coef - batch.coef
-        put(self.near.coef, chosen, coef)
-        self.near_bias = self.near_bias + stiffness * self._imbalance()
-        moved = _where(change.any(1))
-        self.near.scores += self.tiles.expand(
-            take(change, moved), _rows(centres, moved), self.near_operands
+    def choose_batch(self) -> Tensor:
+        """``(open problems, batch size)`` positions in the pass."""
+        self.generator.manual_seed(self.controls.seed + self.steps)
+        return choose_batch(
+            self.move, self.near.is_free(), self.kernel, self.batch_size, self.generator
         )
+
+    def step(self, batch: Tensor) -> None:
+        duals = self.near.map(lambda values: take(values, batch))
+        # The bias answers an imbalance at once, which is a constant added to the kernel.
+        stiffness = self._stiffness(self.rho + self.kernel_size)
+        gram = self.kernel.gram(batch).add_(stiffness)
+        if not self.tiles.is_definite:
+            gram = convexified(gram, self.rho)
+        coef = batch_step(duals, gram, self.near_bias + stiffness * self._imbalance(), self.rho)
+        put(self.near.coef, batch, coef)
+        self.near.scores += self.kernel.effect(coef - duals.coef, batch)
+        self.near_bias = self.near_bias + stiffness * self._imbalance()
         self.steps += 1
         self.pass_steps += 1
+        self._measure()
         self._review()
 
     def result(self) -> tuple[Duals, Tensor]:
-        """The coefficients and the bias as they stand."""
+        """The coefficients, scores and bias as they stand."""
         self._put_back()
         duals = self.duals
         is_plain_hinge = duals.ridge is None and not duals.sums_to_zero
-        exact = self.done and self.stiffness and is_plain_hinge
-        return duals, duals.best_bias() if exact else self.bias
+        is_exact = self.done and self.controls.has_bias and is_plain_hinge
+        return duals, duals.best_bias() if is_exact else self.bias
 
     def unseen_margins(self) -> Tensor:
         """Margins that rows had before they were trained on, at the final scores' scale."""
         rows = slice(self.size - self.unseen_scores.shape[2], None)
-        target, final = self.duals.target[..., rows], self.duals.scores[..., rows] + self.bias
-        growth = total(final.abs()) / total(self.unseen_scores.abs()).clamp_min(1e-30)
-        return rival_margins(self.unseen_scores * growth, target)
+        final, current = self.duals.scores[..., rows] + self.bias, self.in_pass[:, None, rows]
+        now, then = (total(x.abs() * current) + 1e-30 for x in (final, self.unseen_scores))
+        return rival_margins(self.unseen_scores * now / then, self.duals.target[..., rows])
 
     def state_dict(self) -> dict[str, Any]:
         self._put_back()
@@ -117,116 +135,88 @@ class DualDescent:
         self.duals.coef.copy_(state["coef"])
         self.duals.scores.copy_(state["scores"])
         for name in self.SAVED:
-            setattr(self, name, state[name].to(self.rows.device))
+            setattr(self, name, state[name].to(self.rows.device, copy=True))
         for name in self.COUNTERS:
             setattr(self, name, state[name])
         self._gather()
 
-    def choose_batch(self) -> Tensor:
-        """Half rows on the margin, which can absorb what the others disturb, and half violators.
-
-        Violators are drawn at random by the size of their violation, as much for one side as the
-        other. Where the margin has more rows than fit, the batch keeps to one neighbourhood: rows
-        far apart cannot offset each other.
-        """
-        size = min(self.batch_size, self.active.shape[1])
-        self.generator.manual_seed(self.seed + self.steps)
-        noise = torch.empty_like(self.move[:, 0]).uniform_(1e-6, 1, generator=self.generator)
-        sides = (self.move.clamp_min(0), self.move.clamp_max(0))
-        up, down = (side / (side.sum(2, keepdim=True).abs() + 1e-30) for side in sides)
-        priority = (up - down).sum(1).add_(1e-12).div_(noise)
-        free = self.near.is_free()
-        if free.sum(1).max() > size // 2:
-            closeness = noise
-            if self.tiles.falls_with_distance:
-                pivot = _rows(self.near_operands, priority.argmax(1, keepdim=True))
-                closeness = self.tiles.tile(self.tiles.as_centres(pivot), self.near_operands)[:, 0]
-                closeness = closeness.mul_(1 + 1e-3 * noise)  # separates ties
-            nearest = torch.where(free, closeness, -1).topk(size // 2, sorted=False).values
-            within = closeness >= nearest.amin(1, keepdim=True)
-            free &= within
-            if self.tiles.falls_with_distance:
-                priority = torch.where(within, priority, priority * 1e-6)
-        return priority.masked_fill_(free, torch.inf).topk(size, sorted=False).indices
-
     def _review(self) -> None:
         """Drop settled problems from the pass, and start the next pass after the last."""
-        self._measure()
-        goal = self.tolerance if self.seen == self.size else max(self.tolerance, SAMPLE_TOLERANCE)
+        if self.pass_steps > PATIENCE * max(1, self.active.shape[1] / self.batch_size):
+            self.batch_size, self.pass_steps = larger_batch_size(self.batch_size, len(self.open)), 0
+        goal = max(self.controls.tolerance, SAMPLE_TOLERANCE * (self.seen < self.size))
         unsettled = self.error > goal
-        if self.pass_steps * self.batch_size > PATIENCE * max(
-            self.active.shape[1], self.batch_size
-        ):
-            largest = min(MAX_BATCH, math.isqrt(MAX_GRAM // len(self.open)))
-            self.batch_size = max(self.batch_size, min(2 * self.batch_size, largest))
-            self.pass_steps = 0
         remaining = int(unsettled.sum())
-        if remaining <= 0.8 * len(self.open):
+        if remaining <= 0.8 * len(self.open):  # regathering for fewer would not pay
             self._put_back()
             self.open, self.active = self.open[unsettled], self.active[unsettled]
-            self._gather() if remaining else self._next_pass()
+            if remaining:
+                self._gather()
+            else:
+                self._next_pass()
 
     def _next_pass(self) -> None:
-        seen = self.size
-        if self.seen or not self.duals.coef.any():  # a warm start needs no samples
-            while seen // GROWTH >= max(self.seen + 1, self.batch_size):
-                seen //= GROWTH
-            if seen == self.size and not self.seen:
-                seen -= seen // 2
-        problems = self.unfinished
-        self._rescore(problems, seen, from_scratch=seen > self.seen)
-        if 0 < self.seen < seen == self.size:
-            self.unseen_scores = self.duals.scores[..., self.seen :] + self.bias
-        self.seen, self.pass_steps = seen, 0
+        problems, before, seen = self.unfinished, self.seen, self._sample_size()
         duals = self.duals.map(lambda values: values[problems, :, :seen])
         bias, rho = self.bias[problems], self._damping(duals)
-        error = self._error(duals.move(bias, rho), duals, rho, self.duals.coef[problems])
-        movable = sum(duals.move(bias, rho, 1 + side).abs() for side in (-SCREEN, SCREEN))
-        near = (movable.amax(1) * rho[:, 0] > 1e-4) | duals.is_free()
-        if E("KEEP", 0):
-            near |= duals.coef.any(1)
-        if seen == self.size:
-            unsettled = error > self.tolerance * RECHECK_SLACK
+        # Until they are scored again, screened rows are best assumed to have kept their margins.
+        duals.scores -= (bias - self.first_bias[problems]) * ~self.in_pass[problems, None, :seen]
+        self.first_bias = self.bias.clone()
+        is_recheck = before == seen and self.controls.tolerance >= THOROUGH_BELOW
+        self._rescore(duals, problems, bias, rho, may_skip=is_recheck)
+        self.duals.scores[problems, :, :seen] = duals.scores
+        if 0 < before < seen == self.size:
+            self.unseen_scores = self.duals.scores[..., before:] + self.bias
+        move = duals.move(bias, rho)
+        near = (duals.distance_to_margin(bias) < SCREEN) | duals.is_free() | _moves(move, rho)
+        if before == self.size:
+            error = self._error(move, duals, rho, duals.coef.sum(2, keepdim=True))
+            unsettled = error > self.controls.tolerance * RECHECK_SLACK
             problems, near = problems[unsettled], near[unsettled]
+        self.seen, self.pass_steps = seen, 0
         self.unfinished = self.open = problems
-        self.active = _where(near, at_least=self.batch_size)
+        self.active = positions(near, at_least=self.batch_size)
         self.in_pass[problems] = torch.zeros_like(self.in_pass[problems]).scatter(1, self.active, 1)
-        if E("V", 0):
-            print(
-                "pass",
-                seen,
-                len(problems),
-                self.active.shape,
-                self.steps,
-                self.batch_size,
-                float(error.max()),
-                int(self.duals.coef.count_nonzero()),
-            )
         self._gather()
 
-    def _rescore(self, problems: Tensor, seen: int, from_scratch: bool) -> None:
-        """Bring up to date the scores of the rows that sat out the last pass."""
-        duals, rows = self.duals, self.rows[problems]
-        stale = ~self.in_pass[problems, :seen]
-        change = duals.coef[problems] - (0 if from_scratch else self.scored[problems])
-        moved, targets = _where(change.any(1)), _where(stale)
-        centres = self.tiles.as_centres(self._operands(rows.gather(1, moved)))
-        change, scores = take(change, moved), duals.scores[problems]
-        # A slice at a time, so that the copied rows are still in the cache when they are used.
-        for part in targets.split(RESCORE_ROWS, 1):
-            new = self.tiles.expand(change, centres, self._operands(rows.gather(1, part)))
-            old = take(scores, part)
-            new = new if from_scratch else new + old
-            put(scores, part, torch.where(stale.gather(1, part)[:, None], new, old))
-        duals.scores[problems] = scores
-        self.scored.copy_(duals.coef)
+    def _sample_size(self) -> int:
+        if not self.seen and self.duals.coef.any():  # a warm start
+            return self.size
+        seen = self.size
+        while seen // GROWTH >= max(self.seen + 1, self.batch_size):
+            seen //= GROWTH
+        # Even a small problem starts on a part, so that some rows are scored unseen.
+        return seen - seen // 2 if seen == self.size and not self.seen else seen
+
+    def _rescore(
+        self, duals: Duals, problems: Tensor, bias: Tensor, rho: Tensor, may_skip: bool
+    ) -> None:
+        """Score the rows that sat out the last pass, those nearest the margin first.
+
+        With `may_skip`, it stops after a slice in which no row has crossed the margin.
+        """
+        rows, stale = self.rows[problems], ~self.in_pass[problems, : duals.coef.shape[2]]
+        support, targets = positions(duals.coef.any(1)), positions(stale)
+        centres = self.tiles.as_centres(self._embedded(rows.gather(1, support)))
+        coef, size = take(duals.coef, support), RESCORE_ROWS
+        if may_skip:
+            distance = duals.distance_to_margin(bias).masked_fill_(~stale, torch.inf)
+            targets = distance.argsort(dim=1, stable=True)[:, : targets.shape[1]]
+            size = min(max(256, 1 << (self.size // 16).bit_length()), size)
+        for part in targets.split(size, 1):
+            scores = self.tiles.expand(coef, centres, self._embedded(rows.gather(1, part)))
+            put(duals.scores, part, scores)
+            if may_skip:
+                move = duals.map(lambda values, part=part: take(values, part)).move(bias, rho)  # type: ignore[misc]
+                if not (_moves(move, rho, self.controls.tolerance) & stale.gather(1, part)).any():
+                    break
 
     def _gather(self) -> None:
-        """Copy out the pass's rows, so that steps work on compact tensors."""
         if self.done:
             return
         self.near = self.duals.map(lambda values: take(values[self.open], self.active))
-        self.near_operands = self._operands(self.rows[self.open].gather(1, self.active))
+        rows = self._embedded(self.rows[self.open].gather(1, self.active))
+        self.kernel = PassKernel(self.tiles, rows)
         self.near_bias = self.bias[self.open]
         screened = self.duals.coef[self.open] * ~self.in_pass[self.open, None]
         self.screened_sum = screened.sum(2, keepdim=True)
@@ -249,48 +239,26 @@ class DualDescent:
     def _imbalance(self) -> Tensor:
         return self.near.coef.sum(2, keepdim=True) + self.screened_sum
 
+    def _stiffness(self, scale: Tensor) -> Tensor:
+        return scale * (BIAS_STIFFNESS * self.controls.has_bias)
+
     def _damping(self, duals: Duals) -> Tensor:
         """``rho``, which puts coefficients on the scale of scores."""
-        size, count = total(duals.coef.abs()), total(duals.coef != 0)
-        return DAMPING / torch.where(count > 0, size / count, self.first_guess)
+        size, count = total(duals.coef.abs()), total(duals.coef.sign().abs_())
+        return DAMPING / torch.where(count > 0, size / count, self.first_coef)
 
-    def _error(self, move: Tensor, duals: Duals, rho: Tensor, coef: Tensor) -> Tensor:
+    def _error(self, move: Tensor, duals: Duals, rho: Tensor, imbalance: Tensor) -> Tensor:
         """The typical violation of the optimality conditions, in units of the margin."""
         violation = rho * total(move.square()) / (total(move.abs()) + 1e-30)
-        drift = self.stiffness * rho * coef.sum(2, keepdim=True).abs().amax(1, keepdim=True)
+        drift = self._stiffness(rho) * imbalance.abs().amax(1, keepdim=True)
         # With a small C all scores lie close together, and must be resolved that much finer.
         least, most = duals.scores.flatten(1).aminmax(dim=1)
         return torch.maximum(violation, drift / 4).flatten() / (most - least).div(2).clamp(0.1, 1)
 
-    def _operands(self, rows: Tensor) -> Tensor:
-        return self.operands.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    def _embedded(self, rows: Tensor) -> Tensor:
+        return self.embedded.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
-def _rows(operands: Tensor, chosen: Tensor) -> Tensor:
-    """``(problems, n, width)`` operands at ``(problems, k)`` rows."""
-    starts = torch.arange(len(chosen), device=chosen.device)[:, None] * operands.shape[1]
-    flat = operands.flatten(0, 1).index_select(0, (chosen + starts).flatten())
-    return flat.unflatten(0, chosen.shape)
-
-
-def _where(mask: Tensor, at_least: int = 0) -> Tensor:
-    """Each problem's true positions, filled up with false ones to a common, round length.
-
-    Round lengths let oneDNN reuse the routines that it compiles for each shape.
-    """
-    count = max(at_least, int(mask.sum(1).max())) if len(mask) else 0
-    unit = 1 << max(3, count.bit_length() - 5)
-    return mask.sort(dim=1, descending=True, stable=True).indices[:, : -(-count // unit) * unit]
-
-
-def _batch_size(rows: int, problems: int, on_cpu: bool) -> int:
-    """Larger batches need fewer steps, but each costs the cube of its size to precondition."""
-    size = E("BF", 4) * math.sqrt(rows) * (1 if on_cpu else 4)
-    size = max(
-        size, (E("BW", 3e7) / problems) ** (1 / 3)
-    )  # below this, overhead is all of a step's cost
-    return min(32 * round(size / 32) or 32, int(E("BM", 512)) if on_cpu else MAX_BATCH)
-
-
-def _typical_kernel(tiles: Tiles, rows: Tensor) -> float:
-    return float(tiles.tile(tiles.as_centres(rows), rows).abs().amax(-1).mean()) or 1.0
+def _moves(move: Tensor, rho: Tensor, beyond: float = 1e-4) -> Tensor:
+    """``(problems, rows)``: which rows violate the optimality conditions by more than this."""
+    return move.abs().amax(1) * rho[:, 0] > beyond

@@ -65,10 +65,19 @@ class Duals:
             point = point - self._balancing_shift(point, shrink)
         return (point if shrink is None else point * shrink).clamp(self.lower, self.upper)
 
-    def move(self, bias: Tensor, rho: Tensor, margin: float = 1.0) -> Tensor:
+    def move(self, bias: Tensor, rho: Tensor) -> Tensor:
         """A projected gradient step of size ``1 / rho``: zero exactly at the optimum."""
-        slope = torch.add(-bias, self.target, alpha=margin).sub_(self.scores)
+        slope = (self.target - bias).sub_(self.scores)
         return self.project(torch.addcdiv(self.coef, slope, rho), rho).sub_(self.coef)
+
+    def distance_to_margin(self, bias: Tensor) -> Tensor:
+        """``(problems, rows)``: how far a row's scores may move before it crosses a margin."""
+        slope = self.target - bias - self.scores
+        if self.sums_to_zero:  # margins are between a row's own class and each rival
+            slope = (slope - (slope * self.target).sum(1, keepdim=True)).masked_fill_(
+                self.target > 0, torch.inf
+            )
+        return slope.abs_().masked_fill_(self.upper == self.lower, torch.inf).amin(1)
 
     def is_free(self) -> Tensor:
         """``(problems, rows)``: rows on the margin, whose coefficients can move either way."""
@@ -106,6 +115,16 @@ def take(values: Tensor, rows: Tensor) -> Tensor:
 def put(values: Tensor, rows: Tensor, new: Tensor) -> None:
     """The inverse of `take`, in place."""
     values.scatter_(2, rows[:, None].expand_as(new), new)
+
+
+def positions(mask: Tensor, at_least: int = 0) -> Tensor:
+    """Each problem's true positions, filled up with false ones to a common, round length.
+
+    Round lengths let oneDNN reuse the routines that it compiles for each shape.
+    """
+    count = max(at_least, int(mask.sum(1).max())) if len(mask) else 0
+    unit = 1 << max(3, count.bit_length() - 5)
+    return mask.sort(dim=1, descending=True, stable=True).indices[:, : -(-count // unit) * unit]
 
 
 def total(values: Tensor) -> Tensor:

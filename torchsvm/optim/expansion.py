@@ -10,18 +10,12 @@ from torchsvm.functional.products import rows_like
 from torchsvm.functional.strategies import class_pairs
 from torchsvm.nn.kernels import LinearKernel
 from torchsvm.nn.svm import SVM, KernelBasis, as_centres
-from torchsvm.optim.dual import DualDescent
+from torchsvm.optim.dual import Controls, DualDescent
 from torchsvm.optim.duals import Duals
 from torchsvm.optim.objective import Objective
 from torchsvm.optim.training_tiles import training_tiles
 
-import os
-
-E = lambda k, v: float(os.environ.get(k, v))
-STACK_VALUES = {
-    "cpu": int(E("SV", 1 << 23)),
-    "gpu": 1 << 28,
-}  # row values in one stack of class pairs
+STACK_VALUES = {"cpu": 1 << 23, "gpu": 1 << 28}  # row values in one stack of class pairs
 KEPT_MARGINS = 20_000
 STEPS_PER_BATCH_OF_ROWS, MIN_STEP_LIMIT = 100, 2000
 
@@ -58,8 +52,8 @@ class ExpansionSolver:
     ) -> None:
         self.objective, self.kernel, self.x, self.y = objective, kernel, x, y
         self.cost = objective.C * weight
-        self.tiles, self.operands = training_tiles(kernel, x, like, objective.bias, memory)
-        self.options = {"tolerance": tolerance, "batch_size": batch_size, "seed": seed}
+        self.tiles, self.embedded = training_tiles(kernel, x, like, objective.bias, memory)
+        self.controls = Controls(objective.bias, tolerance, batch_size, seed)
         shuffled = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
         self.order = shuffled.to(y.device)[weight[shuffled] > 0]
         self.is_paired = objective.strategy == "ovo"
@@ -149,7 +143,7 @@ class ExpansionSolver:
         self.by_class = labels.argsort(stable=True)  # positions in `order`
         sizes, columns = self.counts[self.pairs].sum(0).sort(descending=True, stable=True)
         sizes = sizes.cpu().numpy()
-        budget = STACK_VALUES["cpu" if self.y.is_cpu else "gpu"] // max(self.operands.shape[1], 32)
+        budget = STACK_VALUES["cpu" if self.y.is_cpu else "gpu"] // max(self.embedded.shape[1], 32)
         stacks, first = [], 0
         while first < len(sizes):
             alike = np.searchsorted(-sizes, -0.6 * sizes[first], side="right")
@@ -192,11 +186,10 @@ class ExpansionSolver:
             duals,
             self.bias[self._columns()].view(len(rows), -1, 1).clone(),
             self.tiles,
-            self.operands,
+            self.embedded,
             rows,
-            has_bias=self.objective.bias,
-            state=state,
-            **self.options,
+            self.controls,
+            state,
         )
 
     def _collect(self) -> None:

@@ -54,7 +54,9 @@ class NetworkModule(LightningModule):
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
         x, y, *weight = batch
         loss = self.loss(self(x), y, *weight)
-        self.recent_loss = loss.detach().lerp(self.recent_loss.to(loss), 0.9 * bool(self.global_step))
+        self.recent_loss = loss.detach().lerp(
+            self.recent_loss.to(loss), 0.9 * bool(self.global_step)
+        )
         return loss
 
     def on_train_epoch_end(self) -> None:

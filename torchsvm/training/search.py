@@ -39,7 +39,12 @@ class Candidate:
         return {"C": self.C} if self.gamma is None else {"C": self.C, "gamma": self.gamma}
 
     def summary(self) -> dict[str, Any]:
-        return {"C": self.C, "gamma": self.gamma, "accuracy": self.accuracy, "folds": len(self.hits)}
+        return {
+            "C": self.C,
+            "gamma": self.gamma,
+            "accuracy": self.accuracy,
+            "folds": len(self.hits),
+        }
 
 
 def search(
@@ -71,7 +76,9 @@ def search(
             weight = np.ones(len(held)) if held.weight is None else held.weight
             start, last = None, None
             for one in racing:
-                with warnings.catch_warnings():  # only the final fit's convergence concerns the user
+                with (
+                    warnings.catch_warnings()
+                ):  # only the final fit's convergence concerns the user
                     warnings.simplefilter("ignore", ConvergenceWarning)
                     start = start if last and last.gamma == one.gamma else None
                     module = fit(trials[one], train, classes, device, start=start)
@@ -110,5 +117,9 @@ def _survivors(racing: list[Candidate]) -> list[Candidate]:
     if len(leader) >= ROWS_TO_RANK:
         ranked = ranked[: max(2, math.ceil(len(ranked) / 4))]
     gaps = {one: leader - np.concatenate(one.hits) for one in ranked}
-    close = {one for one, gap in gaps.items() if gap.sum() <= STANDARD_ERRORS * np.sqrt(np.square(gap).sum())}
+    close = {
+        one
+        for one, gap in gaps.items()
+        if gap.sum() <= STANDARD_ERRORS * np.sqrt(np.square(gap).sum())
+    }
     return [one for one in racing if one in close]
