@@ -84,7 +84,10 @@ def test_votes_match_scikit_learn(device):
     scores = torch.randn(20, 10, dtype=torch.float64)
     expected = _ovr_decision_function((scores < 0).numpy(), -scores.numpy(), 5)
     found = vote(scores.to(device), class_pairs(5, device), 5)
-    torch.testing.assert_close(found.cpu(), torch.from_numpy(expected))
+    expected = torch.from_numpy(expected)
+    is_clear = expected.round().topk(2).values.diff()[:, 0] < 0  # ties are settled in another way
+    torch.testing.assert_close(found.cpu().round(), expected.round())
+    torch.testing.assert_close(found.cpu()[is_clear], expected[is_clear])
 
 
 def test_margins_decide_a_cycle_of_votes(device):

@@ -78,7 +78,7 @@ class Classifier:
 
     def _decide(self, columns: Tensor) -> Tensor:
         if columns.shape[1] == 1:
-            return (columns[:, 0] <= 0).long()
+            return (columns[:, 0] < 0).long()
         return self.to_class_scores(columns).max(1).indices
 
     def _column_chunks(self, x: Any) -> Iterator[Tensor]:

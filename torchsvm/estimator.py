@@ -1,7 +1,7 @@
 """The scikit-learn interface."""
 
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -98,37 +98,38 @@ class SVC(ClassifierMixin, BaseEstimator):
         settings, device = self.settings(), self._device_for(X)
         data, classes = self.training_rows(X, y, sample_weight)
         module = fitting.fit(settings, data, classes.tolist(), device, progress=self.verbose)
-        classifier = module.classifier
         if settings.probability:
             calibrate = fitting.cross_validated_calibration
-            classifier.calibration = calibrate(settings, data, classes.tolist(), device)
-        self.adopt(classifier, classes)
-        if classifier.support is not None and classifier.svm.basis is None:
-            self._expansion = module.solver.expansion()  # type: ignore[union-attr]
-        return self
+            module.classifier.calibration = calibrate(settings, data, classes.tolist(), device)
+        return self._keep(module, data, classes)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """One pass over more rows. The first call needs `classes`, and fixes the features."""
+        """One pass over more rows. The first call needs `classes`, and fixes the features.
+
+        After an exact `fit`, it solves again on the support vectors and the new rows.
+        """
         from torchsvm.training import fitting
 
         solver = getattr(self, "_solver", None)
-        if solver is None and hasattr(self, "classifier_"):
-            # Starting afresh would silently throw the fitted model away.
-            raise ValueError("partial_fit cannot go on from fit or load; start with a new SVC")
-        if solver is None and classes is None:
+        is_first = not self.__sklearn_is_fitted__()
+        if is_first and classes is None:
             raise ValueError("classes must be passed on the first call to partial_fit")
-        known = np.unique(classes) if solver is None else self.classes_
+        known = np.unique(classes) if is_first else self.classes_
         if classes is not None and not np.array_equal(np.unique(classes), known):
             raise ValueError(f"classes={classes!r} is not the same as on the first call: {known!r}")
         if self.class_weight == "balanced" or self.probability:
             raise ValueError("class_weight='balanced' and probability=True need all rows; use fit")
-        data, _ = self.training_rows(X, y, sample_weight, known, reset=solver is None)
-        module = fitting.fit_more(
-            self.settings(), data, known.tolist(), self._device_for(X), solver
-        )
-        self.adopt(module.classifier, known)
-        self._solver = module.solver
-        return self
+        settings, device = self.settings(), self._device_for(X)
+        data, _ = self.training_rows(X, y, sample_weight, known, reset=is_first)
+        if is_first or solver is not None:
+            module = fitting.fit_more(settings, data, known.tolist(), device, solver)
+        elif self._support_labels is not None:
+            kernel = getattr(self.module_.basis, "kernel", "linear")  # with its gamma already fixed
+            settings, data = replace(settings, kernel=kernel), self._with_support(data)
+            module = fitting.fit(settings, data, known.tolist(), device)
+        else:  # starting afresh would silently throw the model away
+            raise ValueError("partial_fit cannot go on from a loaded or converted model")
+        return self._keep(module, data, known)
 
     def predict(self, X: Any) -> np.ndarray:
         rows = self._rows(X)
@@ -221,8 +222,9 @@ class SVC(ClassifierMixin, BaseEstimator):
 
     def adopt(self, classifier: Classifier, classes: np.ndarray) -> Self:
         """Become the estimator of this model."""
-        for stale in ("_solver", "_expansion"):
-            vars(self).pop(stale, None)
+        self._solver: Any = None
+        self._expansion = classifier.svm
+        self._support_labels: Any = None
         self.classifier_, self.classes_ = classifier, classes
         self.n_iter_ = classifier.about.get("steps", 0)
         self.converged_ = classifier.about.get("converged", True)
@@ -250,7 +252,7 @@ class SVC(ClassifierMixin, BaseEstimator):
     def dual_coef_(self) -> np.ndarray:
         """The support vectors' coefficients, laid out as in scikit-learn."""
         self._support_basis()
-        return self._signed(getattr(self, "_expansion", self.module_).coef.T)
+        return self._signed(self._expansion.coef.T)
 
     @property
     def coef_(self) -> np.ndarray:
@@ -270,8 +272,32 @@ class SVC(ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
+    def _keep(self, module: Any, data: Dataset, classes: np.ndarray) -> Self:
+        """Adopt a module's model, with what `partial_fit` needs to go on."""
+        self.adopt(module.classifier, classes)
+        if self.classifier_.support is None:
+            self._solver = module.solver
+            return self
+        if self.module_.basis is None:
+            self._expansion = module.solver.expansion()
+        assert isinstance(data, ArrayDataset)
+        weight = np.ones(len(data)) if data.weight is None else data.weight
+        self._support_labels = data.y[self.support_], weight[self.support_]
+        return self
+
+    def _with_support(self, data: Dataset) -> Dataset:
+        """The support vectors, which are all of the old rows that the model needs, then `data`."""
+        (x, y, weight), (old_y, old_weight) = data.load(), self._support_labels
+        parts = [self.support_vectors_, x]
+        if any(map(sparse.issparse, parts)):
+            x = sparse.vstack(list(map(sparse.csr_array, parts)), "csr")
+        else:
+            x = np.vstack(parts)
+        weight = np.r_[old_weight, np.ones(len(y)) if weight is None else weight]
+        return ArrayDataset(x, np.r_[old_y, y], data.num_classes, weight)
+
     def _support_basis(self) -> KernelBasis:
-        basis = getattr(self, "_expansion", self.module_).basis
+        basis = self._expansion.basis
         if self.classifier_.support is None or not isinstance(basis, KernelBasis):
             raise AttributeError("this model keeps no support vectors: fit with features='exact'")
         return basis

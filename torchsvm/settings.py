@@ -49,7 +49,7 @@ class Settings:
     tol: float = 0.1
     max_iter: int = -1
     batch_size: int | None = None
-    memory_mb: float = 2048
+    memory_mb: float = 2048.0
     random_state: int | None = None
 
     def __post_init__(self) -> None:

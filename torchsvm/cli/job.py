@@ -180,7 +180,7 @@ class Job:
         summary = {key: classifier.about.get(key) for key in ("model", "steps", "converged")}
         summary |= {f"{name}_accuracy": result["accuracy"] for name, result in reports.items()}
         self.metrics = summary | self.metrics | reports | {"history": self.progress.history}
-        self.folder.finish(classifier, backbone, self.metrics)
+        self.folder.finish(dump(self.parser, self.config), classifier, backbone, self.metrics)
         if summary["converged"]:
             self.folder.checkpoint.unlink(missing_ok=True)
         say(

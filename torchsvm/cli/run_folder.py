@@ -44,10 +44,15 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         for path in [*([] if keep else self.files()), *self.path.glob(f".*{PARTIAL}")]:
             path.unlink()
-        write_atomically(self.config, config.encode())
+        if not self.config.exists():  # a resumed run's stays, in case resuming is refused
+            write_atomically(self.config, config.encode())
 
     def finish(
-        self, classifier: Classifier, backbone: nn.Module | None, metrics: dict[str, Any]
+        self,
+        config: str,
+        classifier: Classifier,
+        backbone: nn.Module | None,
+        metrics: dict[str, Any],
     ) -> None:
         self.metrics.unlink(missing_ok=True)
         if backbone is not None:
@@ -55,6 +60,7 @@ class RunFolder:
                 k: v.detach().cpu().clone().contiguous() for k, v in backbone.state_dict().items()
             }
             write_atomically(self.backbone, safetensors.torch.save(state))
+        write_atomically(self.config, config.encode())
         save_model(classifier, self.path)
         write_atomically(self.metrics, json.dumps(metrics, indent=1).encode())
 

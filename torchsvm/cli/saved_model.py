@@ -55,6 +55,8 @@ def open_run(options: argparse.Namespace, labels: bool) -> tuple["Classifier", I
         columns = tuple(
             Column(name, "number") for name in classifier.about.get("feature_names", ())
         )
+        if columns:
+            columns += (Column(options.target or "label", "label"),)
         schema = Schema(
             classifier.classes,
             classifier.svm.in_features,

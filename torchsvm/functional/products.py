@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Rows: TypeAlias = "Tensor | csr_array"  # sparse rows stay on the host, as SciPy holds them
 
 ONEDNN_MIN_WORK = 1 << 21  # multiply-adds; below this its call overhead outweighs its speed
+ONEDNN_COMPILE_WORK = 1 << 27  # repays compiling for a shape that may never come again
+ROUND_ROWS = 32
 SPARSE_SLOWDOWN = 500  # the cost of a sparse multiply-add, in dense ones
 
 
@@ -36,6 +38,13 @@ def full_precision(device: torch.device) -> Iterator[None]:
                 flags.fp32_precision = before
 
 
+def keep_tiles_in_the_heap() -> None:
+    """glibc hands freed blocks back to the system, to be page-faulted in again for the next tile,
+    until it has once seen a large block freed. This shows it one; no page of it is touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def product(a: Tensor, b: Tensor, clamp: tuple[float, float] | None = None) -> Tensor:
     """``a @ b.mT`` for two matrices or two stacks of them, clamped if asked.
 
@@ -52,12 +61,17 @@ def product(a: Tensor, b: Tensor, clamp: tuple[float, float] | None = None) -> T
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    work = a.numel() * b.shape[-2]
+    is_round = a.shape[-2] % ROUND_ROWS == 0 or (
+        a.shape[-2] < ROUND_ROWS and b.shape[-2] % 512 == 0
+    )
     return (
-        a.numel() * b.shape[-2] >= ONEDNN_MIN_WORK
+        max(work, 8 * b.numel()) >= ONEDNN_MIN_WORK
+        and (is_round or work >= ONEDNN_COMPILE_WORK)
         and a.is_cpu
         and a.dtype == torch.float32
         and (b.ndim == 2 or len(b) == 1)
-        and min(a.shape[-2], b.shape[-2]) >= 8
+        and b.shape[-2] >= 8
         and torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
     )

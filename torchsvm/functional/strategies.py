@@ -5,6 +5,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from torchsvm.functional.precision import at_least_float32
+
 Strategy = Literal["ova", "ovo", "crammer_singer", "weston_watkins"]
 STRATEGIES: tuple[str, ...] = get_args(Strategy)
 
@@ -21,19 +23,20 @@ def class_pairs(num_classes: int, device: torch.device | str | None = None) -> T
 def vote(pair_scores: Tensor, pairs: Tensor, num_classes: int) -> Tensor:
     """Class scores from pair scores: wins, plus a summed margin squashed into (-1/3, 1/3).
 
-    The margin settles ties and can never outweigh a win.
+    The margin can never outweigh a win. Where the most wins are tied, it counts little but the
+    defeats, because a wide win over some unrelated class says nothing about the tie.
 
     >>> vote(torch.tensor([[1.0, -3.0, 1.0]]), class_pairs(3), 3).argmax(-1)
     tensor([2])
     """
-    first, second = pairs[0], pairs[1]
-    flat = pair_scores.reshape(-1, pair_scores.shape[-1]).T
-    flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-    zeros = flat.new_zeros(num_classes, flat.shape[1])
-    won = (flat > 0).to(flat.dtype)
-    first, second = first[:, None].expand_as(flat), second[:, None].expand_as(flat)
-    wins = zeros.scatter_add(0, first, won).scatter_add(0, second, 1 - won)
-    margin = zeros.scatter_add(0, first, flat).scatter_add(0, second, -flat)
+    flat = at_least_float32(pair_scores.reshape(-1, pair_scores.shape[-1]).T)
+    by_class = pairs.flatten().argsort()
+    leads = torch.cat([flat, -flat]).index_select(0, by_class)
+    leads = leads.unflatten(0, (num_classes, num_classes - 1))
+    wins, margin = (leads > 0).to(flat.dtype).sum(1), leads.sum(1)
+    is_tied = (wins == wins.amax(0, keepdim=True)).sum(0, keepdim=True) > 1
+    defeats = leads.clamp_max(0).sum(1) + 0.01 * margin / (margin.abs() + 1)
+    margin = torch.where(is_tied, defeats, margin)
     scores = wins + margin / (3 * (margin.abs() + 1))
     return scores.T.reshape(*pair_scores.shape[:-1], num_classes)
 

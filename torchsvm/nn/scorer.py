@@ -26,15 +26,15 @@ class FourierTiles(Tiles):
         x = rows_like(x, self.origin)
         return nn.functional.pad(x, (0, 1), value=1.0) if isinstance(x, Tensor) else x
 
-    def tile(self, centres: Tensor, rows: Any) -> Tensor:
-        if isinstance(rows, Tensor):
-            return product(centres, rows).cos_().mul_(self.scale)
-        return (times(rows, centres[:, :-1].T) + centres[:, -1]).T.cos_().mul_(self.scale)
+    def tile(self, a: Any, b: Tensor) -> Tensor:
+        """Rows come first here."""
+        angles = product(a, b) if isinstance(a, Tensor) else times(a, b[:, :-1].T).add_(b[:, -1])
+        return angles.cos_().mul_(self.scale)
 
 
 @torch.no_grad()
 def basis_tiles(basis: nn.Module, like: Tensor) -> tuple[Tiles, Any]:
-    """Tiles and centres such that ``tiles.tile(centres, tiles.embed(x))`` is ``basis(x).T``."""
+    """Tiles and centres such that ``tiles.tile(tiles.embed(x), centres)`` is ``basis(x)``."""
     if isinstance(basis, RandomFourierFeatures):
         weight, phase = basis.projection()
         return FourierTiles(basis), torch.cat([weight, phase[:, None]], 1)

@@ -103,7 +103,7 @@ class SVM(nn.Module):
         if self.class_sizes is None:
             return self.coef
         sizes = torch.tensor(self.class_sizes, device=self.coef.device)
-        columns = self.pair_columns.repeat_interleave(sizes, 0)
+        columns = self.pair_columns.repeat_interleave(sizes, 0, output_size=len(self.coef))
         full = self.coef.new_zeros(len(self.coef), math.comb(self.num_classes, 2))
         return full.scatter(1, columns, self.coef)
 

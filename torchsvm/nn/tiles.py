@@ -15,6 +15,7 @@ from torchsvm.functional.products import (
     Rows,
     chunks,
     dense_like,
+    keep_tiles_in_the_heap,
     product,
     sparse_product,
     tensor_like,
@@ -29,7 +30,8 @@ from torchsvm.nn.kernels import (
 
 DOT_KERNELS = (LinearKernel, PolynomialKernel, SigmoidKernel)
 SMALLEST_EXPONENT = -60.0  # keeps kernel values, and products of them, clear of subnormals
-CPU_TILE, GPU_TILE = 1 << 19, 1 << 27  # values
+CPU_TILE, GPU_TILE = 1 << 20, 1 << 27  # values
+BAND = 1024  # centres in a tile
 MAX_FILLED_WIDTH = 1 << 16
 
 
@@ -37,6 +39,7 @@ class Tiles:
     """Any kernel module. `origin` is a typical row; it also gives the device and dtype."""
 
     def __init__(self, kernel: nn.Module, origin: Tensor) -> None:
+        keep_tiles_in_the_heap()
         self.kernel, self.origin = kernel, origin
         self.size = CPU_TILE if origin.is_cpu else GPU_TILE
         is_polynomial = type(kernel) is PolynomialKernel and kernel.coef0 >= 0
@@ -48,18 +51,18 @@ class Tiles:
         self.falls_with_distance = isinstance(kernel, RBFKernel | LaplacianKernel)
 
     def embed(self, x: Any) -> Any:
-        """Rows in the form that `tile` takes as its second argument."""
+        """Rows in the form that `tile` takes them."""
         return dense_like(x, self.origin)
 
     def as_centres(self, rows: Any) -> Any:
-        """Embedded rows in the form that `tile` takes as its first argument."""
+        """Embedded rows in the form that `tile` takes on its other side."""
         return rows
 
-    def tile(self, centres: Any, rows: Any) -> Tensor:
-        """A new ``(..., centres, rows)`` tensor of kernel values."""
-        if centres.ndim == 3:  # a user's kernel need not take stacks
-            return torch.stack([self.kernel(*pair) for pair in zip(centres, rows, strict=True)])
-        return self.kernel(centres, rows)
+    def tile(self, a: Any, b: Any) -> Tensor:
+        """A new ``(..., len(a), len(b))`` tensor of kernel values; one side is `as_centres`."""
+        if a.ndim == 3:  # a user's kernel need not take stacks
+            return torch.stack([self.kernel(*pair) for pair in zip(a, b, strict=True)])
+        return self.kernel(a, b)
 
     def expand(self, coef: Tensor, centres: Any, rows: Any) -> Tensor:
         """``coef @ tile(centres, rows)``, without ever holding the whole tile."""
@@ -70,20 +73,26 @@ class Tiles:
         if coef.ndim == 3 and len(coef) > stack:
             parts = zip(coef.split(stack), centres.split(stack), rows.split(stack), strict=True)
             return torch.cat([self.expand(*part) for part in parts])
-        height = min(count, max(math.isqrt(self.size // 2), self.size // length))
+        height = min(count, max(BAND, self.size // length // BAND * BAND))
         bands = list(zip(coef.split(height, -1), chunks(centres, height), strict=True))
         sums = []
         for chunk in chunks(rows, 1 << (self.size // height).bit_length() - 1):
-            terms = (weights @ self.tile(band, chunk) for weights, band in bands)
+            terms = (self._weighted_sum(weights, band, chunk) for weights, band in bands)
             sums.append(sum(terms, start=next(terms)))
         return sums[0] if len(sums) == 1 else torch.cat(sums, -1)
+
+    def _weighted_sum(self, coef: Tensor, centres: Any, rows: Any) -> Tensor:
+        if coef.ndim == 3 and len(coef) > 1:
+            return coef @ self.tile(centres, rows)
+        # This way round, each thread keeps to its own rows from the first product to the last.
+        return product(coef, self.tile(rows, centres))
 
 
 class DotTiles(Tiles):
     """Kernels that are a function of ``x.z``."""
 
-    def tile(self, centres: Tensor, rows: Tensor) -> Tensor:
-        return _of_dots(self.kernel, product(centres, rows))
+    def tile(self, a: Tensor, b: Tensor) -> Tensor:
+        return _of_dots(self.kernel, product(a, b))
 
 
 class LinearTiles(DotTiles):
@@ -114,8 +123,8 @@ class RBFTiles(Tiles):
     def as_centres(self, rows: Tensor) -> Tensor:
         return torch.cat([rows[..., :-2], rows[..., -2:].flip(-1)], -1)
 
-    def tile(self, centres: Tensor, rows: Tensor) -> Tensor:
-        return product(centres, rows, clamp=(SMALLEST_EXPONENT, 0.0)).exp2_()
+    def tile(self, a: Tensor, b: Tensor) -> Tensor:
+        return product(a, b, clamp=(SMALLEST_EXPONENT, 0.0)).exp2_()
 
 
 class SparseTiles(Tiles):
@@ -130,28 +139,28 @@ class SparseTiles(Tiles):
 
         return csr_array(x.numpy(force=True) if isinstance(x, Tensor) else x)
 
-    def tile(self, centres: Any, rows: Any) -> Tensor:
+    def tile(self, a: Any, b: Any) -> Tensor:
         if type(self.kernel) in DOT_KERNELS:
-            return _of_dots(self.kernel, sparse_product(centres, rows, self.origin))
+            return _of_dots(self.kernel, sparse_product(a, b, self.origin))
         if type(self.kernel) is RBFKernel:
-            left, right = (tensor_like(x.power(2).sum(1), self.origin) for x in (centres, rows))
-            exponent = sparse_product(centres, rows, self.origin).mul_(2)
+            left, right = (tensor_like(x.power(2).sum(1), self.origin) for x in (a, b))
+            exponent = sparse_product(a, b, self.origin).mul_(2)
             exponent.sub_(left[:, None]).sub_(right).mul_(self.kernel.gamma * math.log2(math.e))
             return exponent.clamp_(SMALLEST_EXPONENT, 0.0).exp2_()
-        bands = chunks(centres, 256)
-        strips = [torch.cat([self._filled(band, x) for band in bands]) for x in chunks(rows, 256)]
+        bands = chunks(a, 256)
+        strips = [torch.cat([self._filled(band, x) for band in bands]) for x in chunks(b, 256)]
         return torch.cat(strips, 1)
 
-    def _filled(self, centres: Any, rows: Any) -> Tensor:
+    def _filled(self, a: Any, b: Any) -> Tensor:
         if type(self.kernel) is LaplacianKernel:  # columns of zeros add no distance
-            used = np.union1d(centres.indices, rows.indices)
-            centres, rows = centres[:, used], rows[:, used]
-        elif rows.shape[1] > MAX_FILLED_WIDTH:
+            used = np.union1d(a.indices, b.indices)
+            a, b = a[:, used], b[:, used]
+        elif b.shape[1] > MAX_FILLED_WIDTH:
             raise ValueError(
                 f"a custom kernel is given dense rows, so it takes sparse input of at most "
-                f"{MAX_FILLED_WIDTH:,} columns, not {rows.shape[1]:,}"
+                f"{MAX_FILLED_WIDTH:,} columns, not {b.shape[1]:,}"
             )
-        return self.kernel(dense_like(centres, self.origin), dense_like(rows, self.origin))
+        return self.kernel(dense_like(a, self.origin), dense_like(b, self.origin))
 
 
 def kernel_tiles(kernel: nn.Module, origin: Tensor, sparse: bool = False) -> Tiles:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchsvm.optim.pass_kernel import PassKernel
 
-ROWS_PER_ROOT = 3  # a batch has this many times the root of the problem's rows
+ROWS_PER_ROOT = 3.5  # a batch has this many times the root of the problem's rows
 OVERHEAD_WORK = 3e7  # a step's fixed cost, as the summed cubes of its batch sizes
 FIRST_LIMIT, LIMIT, MAX_GRAM = 512, 2048, 1 << 24
 

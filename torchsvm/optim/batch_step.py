@@ -11,17 +11,18 @@ from torch import Tensor
 from torchsvm.functional.products import product
 from torchsvm.optim.duals import Duals, total
 
-ITERATIONS, MAX_ROUNDS = 20, 4
+ITERATIONS, MAX_ROUNDS = 20, 3
 RELAXATION = 1.7
 PROJECTION_SHARE = 0.05  # of the step's effect on the model, that the last projection may add
 LEAF = 64
 
 
-def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor) -> Tensor:
+def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: float) -> Tensor:
     """New coefficients for `batch`.
 
     They are projected onto their bounds, which leaves exact zeros, unless that would jolt the
-    model. Then they stay just outside, and a later step brings them in.
+    scores: by more than `slack`, and by more than a small share of the step itself. Then they stay
+    just outside, and a later step brings them in.
     """
     inverse, rho = _preconditioner(gram, rho)
     slope = batch.target - batch.scores - bias
@@ -29,34 +30,55 @@ def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor) -> Tensor:
     inverse *= rho
     point = batch.coef + slope / rho
     feasible = batch.project(point, rho)
+
+    def is_gentle(coef: Tensor) -> Tensor:
+        jolt, step = coef - smooth, smooth - batch.coef
+        shift = jolt @ gram
+        is_minor = total(shift * jolt) <= PROJECTION_SHARE * total(step @ gram * step)
+        return is_minor | (shift.abs().amax((1, 2), keepdim=True) <= slack)
+
     for _ in range(MAX_ROUNDS):
         for _ in range(ITERATIONS):
             smooth = torch.baddbmm(offset, point.lerp(feasible, 2), inverse)
             feasible = batch.project(point.add_(smooth - feasible, alpha=RELAXATION), rho)
-        jolt, effect = (total(x @ gram * x).abs() for x in (feasible - smooth, smooth - batch.coef))
-        is_gentle = jolt <= PROJECTION_SHARE * effect
-        if is_gentle.all():
-            break
-    return torch.where(is_gentle, feasible, smooth)
+        if is_gentle(feasible).all():
+            return feasible
+    if feasible.shape[1] == 1:
+        cushioned = _cushioned(batch, gram, rho, feasible, smooth)
+        feasible = torch.where(is_gentle(feasible), feasible, cushioned)
+    return torch.where(is_gentle(feasible), feasible, smooth)
 
 
 def convexified(gram: Tensor, rho: Tensor) -> Tensor:
-    """An indefinite Gram matrix with enough added to its diagonal to make the step convex.
+    """An indefinite Gram matrix without its negative eigenvalues, unless ``rho`` dwarfs them.
 
-    The addition only shortens the step, so the solver still stops where the true gradient says.
+    That only shortens the step, so the solver still stops where the true gradient says.
     """
-    shift = _preconditioner(gram, rho / 16)[1]
-    gram.diagonal(dim1=1, dim2=2).add_(shift[:, 0])
+    failed = _invert_factor(_damped(gram, rho / 4), torch.zeros_like(gram))
+    if failed.any() and gram.isfinite().all():
+        values, vectors = torch.linalg.eigh(gram[failed])
+        gram[failed] = (vectors * values.clamp_min(0)[:, None]) @ vectors.mT
     return gram
+
+
+def _cushioned(batch: Duals, gram: Tensor, rho: Tensor, feasible: Tensor, smooth: Tensor) -> Tensor:
+    """`feasible`, with the rows inside their bounds making up for the projection of the rest."""
+    inside = (feasible > batch.lower) & (feasible < batch.upper)
+    inverse, _ = _preconditioner(gram * inside * inside.mT, rho / 16)
+    return feasible + ((smooth - feasible) @ gram * inside) @ inverse * inside
+
+
+def _damped(gram: Tensor, rho: Tensor) -> Tensor:
+    damped = gram.clone()
+    damped.diagonal(dim1=1, dim2=2).add_(rho[:, 0])
+    return damped
 
 
 def _preconditioner(gram: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
     """``(gram + rho I)^-1``, with ``rho`` raised until that is positive definite."""
     while True:
-        damped = gram.clone()
-        damped.diagonal(dim1=1, dim2=2).add_(rho[:, 0])
         root = torch.zeros_like(gram)
-        failed = _invert_factor(damped, root)
+        failed = _invert_factor(_damped(gram, rho), root)
         if not failed.any():
             return product(root, root), rho
         if not (gram.isfinite().all() and rho.isfinite().all() and rho.all()):

@@ -27,6 +27,7 @@ THOROUGH_BELOW = 0.02  # a tolerance for which every screened row is looked at a
 DAMPING = 3.0  # rho, in units of one over the typical coefficient
 BIAS_STIFFNESS = 0.3
 PATIENCE = 12  # epochs of a pass, after which its batches double
+MAX_EPOCHS = 200
 RESCORE_ROWS = 2048
 
 
@@ -52,8 +53,8 @@ class DualDescent:
         near: Their part of `duals`, copied out so that steps work on compact tensors.
     """
 
-    SAVED = ("bias", "first_bias", "unfinished", "open", "active", "in_pass", "unseen_scores")
-    COUNTERS = ("seen", "batch_size", "steps", "pass_steps")
+    SAVED = ("bias", "last_bias", "unfinished", "open", "active", "in_pass", "unseen_scores")
+    COUNTERS = ("seen", "batch_size", "steps", "pass_steps", "effort")
 
     def __init__(
         self,
@@ -73,8 +74,8 @@ class DualDescent:
         self.unfinished = torch.arange(problems, device=rows.device)
         self.in_pass = torch.ones_like(rows, dtype=torch.bool)  # the given scores are current
         self.unseen_scores = duals.scores[..., :0]  # of the last rows, before they were trained on
-        self.first_bias = bias.clone()  # at the start of the pass
-        self.seen = self.steps = self.pass_steps = 0
+        self.last_bias = bias.clone()  # at the start of the pass
+        self.seen = self.steps = self.pass_steps = self.effort = 0
         some = embedded[rows[:1, :32]]
         self.kernel_size = float(tiles.tile(tiles.as_centres(some), some).abs().amax(2).mean()) or 1
         largest_coef = float((duals.upper - duals.lower).amin(1).max()) or 1
@@ -87,6 +88,10 @@ class DualDescent:
     @property
     def done(self) -> bool:
         return not len(self.open)
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.effort > MAX_EPOCHS * max(self.size, 1000)
 
     def choose_batch(self) -> Tensor:
         """``(open problems, batch size)`` positions in the pass."""
@@ -102,11 +107,13 @@ class DualDescent:
         gram = self.kernel.gram(batch).add_(stiffness)
         if not self.tiles.is_definite:
             gram = convexified(gram, self.rho)
-        coef = batch_step(duals, gram, self.near_bias + stiffness * self._imbalance(), self.rho)
+        bias = self.near_bias + stiffness * self._imbalance()
+        coef = batch_step(duals, gram, bias, self.rho, self.controls.tolerance / 20)
         put(self.near.coef, batch, coef)
         self.near.scores += self.kernel.effect(coef - duals.coef, batch)
         self.near_bias = self.near_bias + stiffness * self._imbalance()
         self.steps += 1
+        self.effort += self.batch_size
         self.pass_steps += 1
         self._measure()
         self._review()
@@ -160,8 +167,9 @@ class DualDescent:
         duals = self.duals.map(lambda values: values[problems, :, :seen])
         bias, rho = self.bias[problems], self._damping(duals)
         # Until they are scored again, screened rows are best assumed to have kept their margins.
-        duals.scores -= (bias - self.first_bias[problems]) * ~self.in_pass[problems, None, :seen]
-        self.first_bias = self.bias.clone()
+        shift = self.last_bias[problems] - bias
+        duals.scores += shift * ~self.in_pass[problems, None, :seen]
+        self.last_bias[problems] = bias
         is_recheck = before == seen and self.controls.tolerance >= THOROUGH_BELOW
         self._rescore(duals, problems, bias, rho, may_skip=is_recheck)
         self.duals.scores[problems, :, :seen] = duals.scores

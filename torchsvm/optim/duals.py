@@ -123,7 +123,7 @@ def positions(mask: Tensor, at_least: int = 0) -> Tensor:
     Round lengths let oneDNN reuse the routines that it compiles for each shape.
     """
     count = max(at_least, int(mask.sum(1).max())) if len(mask) else 0
-    unit = 1 << max(3, count.bit_length() - 5)
+    unit = 1 << max(3, count.bit_length() - 4) if count < 4096 else 512
     return mask.sort(dim=1, descending=True, stable=True).indices[:, : -(-count // unit) * unit]
 
 

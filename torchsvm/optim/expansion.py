@@ -16,8 +16,8 @@ from torchsvm.optim.objective import Objective
 from torchsvm.optim.training_tiles import training_tiles
 
 STACK_VALUES = {"cpu": 1 << 23, "gpu": 1 << 28}  # row values in one stack of class pairs
+MAX_STACKED_ROWS = 4096  # on a CPU, a larger pair fills the cores by itself
 KEPT_MARGINS = 20_000
-STEPS_PER_BATCH_OF_ROWS, MIN_STEP_LIMIT = 100, 2000
 
 
 class ExpansionSolver:
@@ -54,8 +54,8 @@ class ExpansionSolver:
         self.cost = objective.C * weight
         self.tiles, self.embedded = training_tiles(kernel, x, like, objective.bias, memory)
         self.controls = Controls(objective.bias, tolerance, batch_size, seed)
-        shuffled = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
-        self.order = shuffled.to(y.device)[weight[shuffled] > 0]
+        shuffled = torch.from_numpy(np.random.default_rng(seed).permutation(len(y))).to(y.device)
+        self.order = shuffled[weight[shuffled] > 0]
         self.is_paired = objective.strategy == "ovo"
         self.coef = like.new_zeros(len(y), objective.num_classes - self.is_paired)
         self.scores, self.bias = torch.zeros_like(self.coef), like.new_zeros(objective.columns)
@@ -92,8 +92,7 @@ class ExpansionSolver:
         if not descent.done:
             descent.step(batch)
         self.steps += 1
-        limit = MIN_STEP_LIMIT + STEPS_PER_BATCH_OF_ROWS * descent.size // descent.batch_size
-        if descent.done or descent.steps >= limit:
+        if descent.done or descent.is_exhausted:
             self.unsettled += len(descent.unfinished)
             self._collect()
             self.margins = torch.cat([self.margins, descent.unseen_margins()[:: self.thinning]])
@@ -148,6 +147,8 @@ class ExpansionSolver:
         while first < len(sizes):
             alike = np.searchsorted(-sizes, -0.6 * sizes[first], side="right")
             stop = min(alike, first + max(1, budget // max(1, sizes[first])))
+            if self.y.is_cpu and sizes[first] > MAX_STACKED_ROWS:
+                stop = first + 1
             stacks.append(columns[first:stop])
             first = stop
         return stacks

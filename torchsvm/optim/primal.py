@@ -22,6 +22,7 @@ from torchsvm.optim.whitening import (
 STEP, FIRST_DISTANCE = 0.7, 0.3
 AVERAGING = 4  # step t counts as t to this power in the average
 FIRST_CHECK, MAX_STEPS, MAX_EPOCHS = 32, 20_000, 30
+SMALL_LOSS = 0.2  # below it, so few rows are near the margin that movement counts for less
 MOVEMENT = 0.5  # of the tolerance
 CPU_TILE, GPU_TILE = 1 << 21, 1 << 28
 
@@ -128,10 +129,10 @@ class PrimalSolver:
         for chunk, signs, row_weight in zip(*parts, strict=True) if len(y) else ():
             tile = self._tile(chunk)
             is_dense = isinstance(tile, Tensor)
-            scores = (_thin(weights, tile) if is_dense else times(chunk, weights.T).T).add_(bias)
-            loss, slope = self.objective.loss_and_slope(scores, signs)
+            scores = product(weights, tile) if is_dense else times(tile, weights.T).T
+            loss, slope = self.objective.loss_and_slope(scores.add_(bias), signs)
             slope *= row_weight
-            gradient += _thin(slope, tile.T) if is_dense else times(tile.tocsr(), slope.T).T
+            gradient += slope @ tile if is_dense else times(tile.T.tocsr(), slope.T).T
             sums[:-1, -2] += slope.sum(1)
             sums[: len(loss), -1] += loss @ row_weight
         sums[-1, 0] = weight.sum()
@@ -150,7 +151,8 @@ class PrimalSolver:
         reach = self._norm(self.average).clamp_min(1)
         moved = (self._norm(self.average - self.checked) / reach).flatten()
         # A column with next to no loss keeps growing for long, and changes nothing by it.
-        self.movement = float(moved @ self.loss / self.loss.sum().clamp_min(1e-30))
+        loss = self.loss.sum().clamp_min(1e-30)
+        self.movement = float(moved @ self.loss / (loss * loss.clamp_min(SMALL_LOSS)).sqrt())
         self.checked.copy_(self.average)
         self.next_check = self.steps + self.steps // 2
         if self.steps < self.epoch_steps:
@@ -185,8 +187,8 @@ class PrimalSolver:
         return rows_like(x, self.signs) if self.basis is None else self.tiles.embed(x)
 
     def _tile(self, rows: Rows) -> Any:
-        """``(size, rows)`` features."""
-        return rows.T if self.basis is None else self.tiles.tile(self.centres, rows)
+        """``(rows, size)`` features."""
+        return rows if self.basis is None else self.tiles.tile(rows, self.centres)
 
     def _whiten(self, sample: Rows) -> Whitening:
         if self.basis is None and (not isinstance(sample, Tensor) or self.size > MAX_FULL_WIDTH):
@@ -197,10 +199,3 @@ class PrimalSolver:
             root = inverse_root(gram).to(gram)
         tiles = (self._tile(chunk) for chunk in chunks(self._embed(sample), 2048))
         return full_whitening(tiles, root, self._strength(), centre=self.objective.bias)
-
-
-def _thin(a: Tensor, b: Tensor) -> Tensor:
-    """``a @ b``, through the faster product where that needs no copy of `b`."""
-    if b.T.is_contiguous():
-        return product(b.T, a).T
-    return a @ b

@@ -39,7 +39,7 @@ class Whitening:
 def full_whitening(
     tiles: Iterable[Tensor], root: Tensor | None, strength: float, centre: bool
 ) -> Whitening:
-    """From ``(size, rows)`` tiles of a sample's features.
+    """From ``(rows, size)`` tiles of a sample's features.
 
     Args:
         tiles: The sample.
@@ -50,13 +50,11 @@ def full_whitening(
     count, mean, moment = 0, None, None
     for tile in tiles:
         if mean is None or moment is None:
-            mean = tile.mean(1) * centre
-            moment = tile.new_zeros(len(tile), len(tile), dtype=torch.float64)
-        features = tile - mean[:, None]
-        if root is not None:
-            features = product(root, features.T)
+            mean = tile.mean(0) * centre
+            moment = tile.new_zeros(len(mean), len(mean), dtype=torch.float64)
+        features = (tile - mean).T.contiguous() if root is None else product(root, tile - mean)
         moment += product(features, features)
-        count += tile.shape[1]
+        count += len(tile)
     assert mean is not None
     assert moment is not None
     spread = moment.diagonal()

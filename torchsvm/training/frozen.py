@@ -21,7 +21,8 @@ def fit_head(backbone: nn.Module, loader: Iterable[Any], **settings: Any) -> SVM
         settings: As for `SVC`; the default is an exact RBF SVM.
 
     Returns:
-        An ordinary module from features to class scores, which `HingeLoss` can train further.
+        An ordinary module from features to class scores, which
+        ``HingeLoss(strategy=head.strategy)`` can train further.
     """
     checked = Settings(**settings)
     data, labels = collect(extract(backbone, loader))

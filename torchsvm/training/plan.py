@@ -12,7 +12,13 @@ from torch import nn
 from torchsvm.data import Dataset
 from torchsvm.functional.strategies import Strategy
 from torchsvm.nn.kernel_names import named_kernel
-from torchsvm.nn.kernels import GammaKernel, LinearKernel, PolynomialKernel, RBFKernel
+from torchsvm.nn.kernels import (
+    GammaKernel,
+    LaplacianKernel,
+    LinearKernel,
+    PolynomialKernel,
+    RBFKernel,
+)
 from torchsvm.optim.objective import Objective
 from torchsvm.settings import Settings
 
@@ -93,6 +99,8 @@ def _features(
     is_linear = type(kernel) is LinearKernel
     if settings.features == "linear" and not is_linear:
         raise ValueError("features='linear' needs kernel='linear'")
+    if settings.features == "fourier" and not isinstance(kernel, RBFKernel | LaplacianKernel):
+        raise ValueError("Fourier features need the rbf or laplacian kernel; nystrom takes any")
     if settings.features == "exact" and (streamed or settings.n_components):
         cause = "all rows at once" if streamed else "no n_components"
         raise ValueError(f"features='exact' takes {cause}; use 'nystrom' or 'fourier'")

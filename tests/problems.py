@@ -1,0 +1,47 @@
+"""Small seeded problems, and textbook objectives written without torchsvm."""
+
+from itertools import combinations
+
+import numpy as np
+from sklearn.datasets import make_classification
+
+
+def overlapping(rows=300, classes=3, features=6, seed=0):
+    return make_classification(
+        rows,
+        features,
+        n_informative=features - 1,
+        n_redundant=0,
+        n_classes=classes,
+        flip_y=0.03,
+        random_state=seed,
+    )
+
+
+def rings(rows=600, classes=3, seed=0):
+    rng = np.random.default_rng(seed)
+    y, angle = rng.integers(classes, size=rows), rng.uniform(0, 2 * np.pi, rows)
+    x = (1 + y)[:, None] * np.c_[np.cos(angle), np.sin(angle)] + rng.normal(0, 0.15, (rows, 2))
+    return x.astype(np.float32), y
+
+
+def summed_loss(scores, y, strategy, power=1, weight=1.0):
+    rows, own = np.arange(len(y)), y[:, None] == np.arange(y.max() + 1)
+    if strategy == "ovo":
+        pairs = combinations(range(y.max() + 1), 2)
+        signs = np.stack([own[:, a] * 1.0 - own[:, b] for a, b in pairs], 1)
+        violations = np.maximum(0, 1 - signs * scores) * np.abs(signs)
+    elif strategy == "ova":
+        violations = np.maximum(0, 1 - np.where(own, scores, -scores))
+    else:
+        violations = np.maximum(0, 1 + scores - scores[rows, y][:, None]) * ~own
+    if strategy == "crammer_singer":
+        violations = violations.max(1, keepdims=True)
+    return float(((violations**power).sum(1) * weight).sum())
+
+
+def objective(svc, x, y, C, power=1, weight=1.0):
+    """Of a torchsvm SVC, in the units of LIBSVM."""
+    scores = svc.classifier_.column_scores(x).double().cpu().numpy()
+    loss = summed_loss(scores, y, svc.module_.strategy, power, weight)
+    return float(svc.module_.penalty().detach()) + C * loss

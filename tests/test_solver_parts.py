@@ -1,0 +1,172 @@
+"""Each fast path against its plain reference."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from problems import overlapping
+from scipy import optimize, sparse
+
+import torchsvm
+from torchsvm.data import ArrayDataset
+from torchsvm.functional import hinge_losses
+from torchsvm.functional.products import full_precision, product, sparse_product, times
+from torchsvm.functional.strategies import STRATEGIES
+from torchsvm.nn.scorer import Scorer
+from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.nn.tiles import kernel_tiles
+from torchsvm.optim.batch_step import _preconditioner
+from torchsvm.optim.duals import Duals
+from torchsvm.optim.objective import Objective
+from torchsvm.training.transfer import ResidentDataset
+
+KERNELS = [
+    torchsvm.RBFKernel(0.05),
+    torchsvm.LinearKernel(),
+    torchsvm.PolynomialKernel(0.1, 2, 1.0),
+    torchsvm.SigmoidKernel(0.1, -0.5),
+    torchsvm.LaplacianKernel(0.05),
+]
+
+
+@pytest.mark.parametrize("stack", [(), (1,), (3,)])
+@pytest.mark.parametrize("rows", [3, 400])
+def test_product(stack, rows, device):
+    a, b = torch.randn(*stack, rows, 40, device=device), torch.randn(*stack, 300, 40, device=device)
+    expected = (a.double() @ b.double().mT).clamp(-3, 2).float()
+    torch.testing.assert_close(product(a, b, clamp=(-3.0, 2.0)), expected, atol=1e-4, rtol=0)
+
+
+def test_sparse_products(device):
+    a = sparse.hstack(
+        [np.ones((90, 2)), sparse.random_array((90, 900), density=0.02, rng=0)]
+    ).tocsr()
+    a, like = sparse.csr_array(a), torch.zeros(0, dtype=torch.float64, device=device)
+    dense = torch.as_tensor(a.toarray(), device=device)
+    torch.testing.assert_close(sparse_product(a[:30], a, like), dense[:30] @ dense.T)
+    torch.testing.assert_close(times(a, dense.T), dense @ dense.T)
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: type(kernel).__name__)
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_tiles_match_the_kernel(kernel, is_sparse):
+    x, z, coef = torch.randn(700, 9), torch.randn(300, 9), torch.randn(2, 300)
+    tiles = kernel_tiles(kernel, z.mean(0), is_sparse)
+    tiles.size = 1 << 14
+    result = tiles.expand(coef, tiles.as_centres(tiles.embed(z)), tiles.embed(x))
+    torch.testing.assert_close(result, coef @ kernel(z, x), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 5000])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"strategy": "ova"}, {"kernel": "linear"}, {"features": "fourier", "n_components": 32}],
+)
+def test_scorer_matches_the_module(rows, options, device):
+    svm = torchsvm.SVC(device=device, **options).fit(*overlapping(600, 4)).module_
+    x = torch.randn(rows, 6, dtype=svm.coef.dtype, device=device)
+    torch.testing.assert_close(Scorer(svm)(x), svm.column_scores(x), atol=1e-3, rtol=1e-3)
+
+
+def test_no_stray_tensor_in_the_module():
+    basis = KernelBasis(torchsvm.RBFKernel(1.0), torch.zeros(6, 4))
+    svm = SVM(4, 3, "ovo", basis, torch.zeros(6, 2), torch.zeros(3), [1, 2, 3]).to("meta")
+    assert svm(torch.zeros(5, 4, device="meta")).shape == (5, 3)
+    assert svm.penalty().is_meta
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"strategy": "crammer_singer"},
+        {"kernel": "sigmoid"},
+        {"kernel": "linear"},
+        {"n_components": 20},
+    ],
+)
+def test_no_stray_tensor_in_the_solvers(options):
+    """A tensor made without the module's device would land on the meta device, and fail."""
+    from torchsvm.settings import Settings
+    from torchsvm.training import solvers
+    from torchsvm.training.plan import make_plan
+
+    x, y = overlapping()
+    data, settings = ArrayDataset(x, y, 3), Settings(**options)
+    plan, by_class = make_plan(settings, data, torch.float64), torch.ones(3, dtype=torch.float64)
+    rows, labels = torch.from_numpy(x), torch.from_numpy(y)
+    with torch.device("meta"), torch.no_grad():
+        if plan.features == "exact":
+            solver = solvers.exact_solver(plan, settings, data, by_class, None)
+            while not solver.done:
+                solver.step(solver.choose_batch())
+        else:
+            solver = solvers.fixed_size_solver(plan, settings, data, by_class, 300, 1, None)
+            for _ in range(40):
+                solver.step(rows, labels, by_class[labels])
+        assert (solver.model()(rows).argmax(1) == labels).double().mean() > 0.5
+
+
+@pytest.mark.parametrize("size", [5, 64, 200])
+def test_preconditioner_inverts(size, device):
+    x = torch.randn(2, size, 8, device=device, dtype=torch.float64)
+    rho = x.new_full((2, 1, 1), 0.1)
+    expected = torch.linalg.inv(x @ x.mT + 0.1 * torch.eye(size, device=device, dtype=x.dtype))
+    torch.testing.assert_close(_preconditioner(x @ x.mT, rho)[0], expected)
+
+
+@pytest.mark.parametrize("squared", [False, True])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_slopes_are_autograds(strategy, squared):
+    objective, labels = Objective(strategy, 4, 1.0, squared), torch.randint(4, (50,))
+    scores = torch.randn(50, objective.columns, requires_grad=True)
+    expected = hinge_losses(scores, labels, strategy, squared)
+    loss, slope = objective.loss_and_slope(scores.detach().T, objective.signs(scores)[:, labels])
+    torch.testing.assert_close(loss.sum(0), expected)
+    torch.testing.assert_close(-slope.T, torch.autograd.grad(expected.sum(), scores)[0])
+
+
+@given(
+    point=st.lists(st.floats(-3, 3), min_size=4, max_size=4),
+    strategy=st.sampled_from(["crammer_singer", "weston_watkins"]),
+    squared=st.booleans(),
+)
+def test_joint_projection_is_the_nearest_feasible_point(point, strategy, squared):
+    objective, point = (
+        Objective(strategy, 4, 0.7, squared),
+        torch.tensor(point, dtype=torch.float64),
+    )
+    duals = Duals.at_zero(
+        objective, objective.signs(point)[None, :, :1], point.new_full((1, 1, 1), 0.7)
+    )
+    ridge = np.zeros(4) if duals.ridge is None else duals.ridge.flatten().numpy()
+    expected = optimize.minimize(
+        lambda c: 2 * ((c - point.numpy()) ** 2).sum() + ridge @ c**2,
+        np.zeros(4),
+        bounds=optimize.Bounds(duals.lower.flatten(), duals.upper.flatten()),
+        constraints={"type": "eq", "fun": np.sum},
+        tol=1e-12,
+    ).x
+    found = duals.project(point.view(1, 4, 1), point.new_full((1, 1, 1), 2))
+    np.testing.assert_allclose(found.flatten(), expected, atol=1e-4)
+
+
+def test_resident_rows_are_the_datasets(device):
+    x, y = overlapping()
+    data, rows = ArrayDataset(x, y, 3, np.arange(len(y))), np.array([7, 2, 299])
+    for found, expected in zip(
+        ResidentDataset(data, device).take(rows), data.take(rows), strict=True
+    ):
+        np.testing.assert_array_equal(found.cpu(), expected)
+
+
+def test_tf32_is_off_inside_and_restored():
+    flags = torch.backends.cuda.matmul
+    before, flags.fp32_precision = flags.fp32_precision, "tf32"
+    try:
+        with full_precision(torch.device("cuda")):
+            assert flags.fp32_precision == "ieee"
+        assert flags.fp32_precision == "tf32"
+    finally:
+        flags.fp32_precision = before
