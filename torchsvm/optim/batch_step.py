@@ -11,10 +11,11 @@ from torch import Tensor
 from torchsvm.functional.products import product
 from torchsvm.optim.duals import Duals, total
 
-ITERATIONS, MAX_ROUNDS = 20, 3
+ITERATIONS, MAX_ROUNDS = 20, 4
 RELAXATION = 1.7
 PROJECTION_SHARE = 0.05  # of the step's effect on the model, that the last projection may add
 LEAF = 64
+INERTIA, MAX_INERTIA = 3.0, 1e3
 
 
 def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: float) -> Tensor:
@@ -24,10 +25,10 @@ def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: flo
     scores: by more than `slack`, and by more than a small share of the step itself. Then they stay
     just outside, and a later step brings them in.
     """
-    inverse, rho = _preconditioner(gram, rho)
     slope = batch.target - batch.scores - bias
+    inverse, rho = _preconditioner(gram, rho * _inertia(batch, slope, rho))
     offset = torch.baddbmm(batch.coef, slope - rho * batch.coef, inverse)
-    inverse *= rho
+    inverse *= rho.mT
     point = batch.coef + slope / rho
     feasible = batch.project(point, rho)
 
@@ -43,9 +44,6 @@ def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: flo
             feasible = batch.project(point.add_(smooth - feasible, alpha=RELAXATION), rho)
         if is_gentle(feasible).all():
             return feasible
-    if feasible.shape[1] == 1:
-        cushioned = _cushioned(batch, gram, rho, feasible, smooth)
-        feasible = torch.where(is_gentle(feasible), feasible, cushioned)
     return torch.where(is_gentle(feasible), feasible, smooth)
 
 
@@ -61,11 +59,19 @@ def convexified(gram: Tensor, rho: Tensor) -> Tensor:
     return gram
 
 
-def _cushioned(batch: Duals, gram: Tensor, rho: Tensor, feasible: Tensor, smooth: Tensor) -> Tensor:
-    """`feasible`, with the rows inside their bounds making up for the projection of the rest."""
-    inside = (feasible > batch.lower) & (feasible < batch.upper)
-    inverse, _ = _preconditioner(gram * inside * inside.mT, rho / 16)
-    return feasible + ((smooth - feasible) @ gram * inside) @ inverse * inside
+def _inertia(batch: Duals, slope: Tensor, rho: Tensor) -> Tensor | float:
+    """A factor on each row's ``rho``: large for rows held against a bound by more than any error.
+
+    Such rows will not move, and telling the preconditioner so saves it many iterations.
+    """
+    if batch.sums_to_zero:
+        return 1.0
+    point = batch.coef + slope / rho
+    feasible = batch.project(point, rho)
+    is_held = (feasible == batch.lower) | (feasible == batch.upper)
+    held = ((point - feasible).abs_() * is_held).amin(1, keepdim=True)
+    error = (feasible - batch.coef).abs_().amax((1, 2), keepdim=True)
+    return (INERTIA * held / (error + 1e-30)).square_().add_(1).clamp_max_(MAX_INERTIA)
 
 
 def _damped(gram: Tensor, rho: Tensor) -> Tensor:
