@@ -39,6 +39,11 @@ def load(name, folder, sparse=False):
 
     files = [Path(folder) / name / f"{split}.svm.gz" for split in ("train", "test")]
     x, y, x_test, y_test = load_svmlight_files(files, dtype=np.float32, zero_based=False)
+    for matrix in (x, x_test):  # LIBLINEAR takes no other indices
+        matrix.indices, matrix.indptr = (
+            matrix.indices.astype(np.int32),
+            matrix.indptr.astype(np.int32),
+        )
     if not sparse:
         x, x_test = x.toarray(), x_test.toarray()
     if name == "cod-rna":

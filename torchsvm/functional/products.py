@@ -20,7 +20,7 @@ Rows: TypeAlias = "Tensor | csr_array"  # sparse rows stay on the host, as SciPy
 ONEDNN_MIN_WORK = 1 << 21  # multiply-adds; below this its call overhead outweighs its speed
 ONEDNN_COMPILE_WORK = 1 << 27  # repays compiling for a shape that may never come again
 ROUND_ROWS = 32
-SPARSE_SLOWDOWN = 500  # the cost of a sparse multiply-add, in dense ones
+SPARSE_SLOWDOWN = 1500  # the cost of a sparse multiply-add, in dense ones
 
 
 @contextmanager

@@ -40,9 +40,10 @@ def choose_batch(
     return priority.masked_fill_(free, torch.inf).topk(size, sorted=False).indices
 
 
-def first_batch_size(rows: int, problems: int, on_cpu: bool) -> int:
+def first_batch_size(problems: int, columns: int, rows: int, on_cpu: bool) -> int:
     """Larger batches need fewer steps, but each costs the cube of its size to precondition."""
     size = max(ROWS_PER_ROOT * math.sqrt(rows), (OVERHEAD_WORK / problems) ** (1 / 3))
+    size *= columns**0.25  # all columns share the preconditioner
     size = min(32 * max(1, round(size / 32)), FIRST_LIMIT)
     return size if on_cpu else larger_batch_size(larger_batch_size(size, problems), problems)
 

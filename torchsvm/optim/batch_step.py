@@ -14,7 +14,7 @@ from torchsvm.optim.duals import Duals, total
 ITERATIONS, MAX_ROUNDS = 20, 4
 RELAXATION = 1.7
 PROJECTION_SHARE = 0.05  # of the step's effect on the model, that the last projection may add
-LEAF = 64
+LEAF, MANY_COLUMNS = 64, 16
 INERTIA, MAX_INERTIA = 3.0, 1e3
 
 
@@ -29,6 +29,8 @@ def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: flo
     inverse, rho = _preconditioner(gram, rho * _inertia(batch, slope, rho))
     offset = torch.baddbmm(batch.coef, slope - rho * batch.coef, inverse)
     inverse *= rho.mT
+    # With many columns the product below is the step's main cost, and `product` does it faster.
+    flipped = inverse.mT.contiguous() if slope.shape[1] >= MANY_COLUMNS else None
     point = batch.coef + slope / rho
     feasible = batch.project(point, rho)
 
@@ -40,7 +42,11 @@ def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: flo
 
     for _ in range(MAX_ROUNDS):
         for _ in range(ITERATIONS):
-            smooth = torch.baddbmm(offset, point.lerp(feasible, 2), inverse)
+            reflected = point.lerp(feasible, 2)
+            if flipped is None:
+                smooth = torch.baddbmm(offset, reflected, inverse)
+            else:
+                smooth = product(reflected, flipped).add_(offset)
             feasible = batch.project(point.add_(smooth - feasible, alpha=RELAXATION), rho)
         if is_gentle(feasible).all():
             return feasible

@@ -70,7 +70,7 @@ class DualDescent:
         self.tiles, self.embedded, self.rows = tiles, embedded, rows
         problems, _, self.size = duals.coef.shape
         self.generator = torch.Generator(rows.device)
-        self.batch_size = controls.batch_size or first_batch_size(self.size, problems, rows.is_cpu)
+        self.batch_size = controls.batch_size or first_batch_size(*duals.coef.shape, rows.is_cpu)
         self.unfinished = torch.arange(problems, device=rows.device)
         self.in_pass = torch.ones_like(rows, dtype=torch.bool)  # the given scores are current
         self.unseen_scores = duals.scores[..., :0]  # of the last rows, before they were trained on

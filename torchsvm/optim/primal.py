@@ -1,6 +1,6 @@
 """Minibatch SGD for a fixed-size model: linear, Nystrom or Fourier. Memory is flat in the rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ STEP, FIRST_DISTANCE = 0.7, 0.3
 AVERAGING = 4  # step t counts as t to this power in the average
 FIRST_CHECK, MAX_STEPS, MAX_EPOCHS = 32, 20_000, 30
 SMALL_LOSS = 0.2  # below it, so few rows are near the margin that movement counts for less
-MOVEMENT = 0.5  # of the tolerance
+CHECKED_STEPS = 4  # whose batches a check looks at
 CPU_TILE, GPU_TILE = 1 << 21, 1 << 28
 
 
@@ -41,7 +41,7 @@ class PrimalSolver:
         share: Sums a tensor over all processes.
     """
 
-    SAVED = ("point", "average", "checked", "distance", "gradients", "loss")
+    SAVED = ("point", "average", "checked", "distance", "gradients", "loss", "moved")
     COUNTERS = ("steps", "next_check", "movement", "done", "converged", "total_weight")
 
     def __init__(
@@ -69,6 +69,7 @@ class PrimalSolver:
         self.distance = self._norm(self.point) + FIRST_DISTANCE
         self.gradients = torch.full_like(self.distance, 1e-30)
         self.loss = torch.zeros_like(self.distance[:, 0])
+        self.moved = like.new_zeros(2)  # the violators' summed movement, and their weight
         self.steps, self.next_check, self.movement = 0, FIRST_CHECK, 1.0
         self.done = self.converged = False
 
@@ -89,6 +90,8 @@ class PrimalSolver:
         self.average.lerp_(self.point, (AVERAGING + 1) / (self.steps + AVERAGING))
         self.distance = torch.maximum(self.distance, self._norm(self.average))
         self.loss.lerp_(loss / mass.clamp_min(1e-30), max(0.05, 1 / self.steps))
+        if self.steps > self.next_check - CHECKED_STEPS:
+            self._measure_movement(x, y, weight)
         if self.steps >= self.next_check:
             self._check()
 
@@ -123,15 +126,10 @@ class PrimalSolver:
         # The last two columns take the bias's gradient and the loss.
         sums = weights.new_zeros(len(weights) + 1, self.size + 2)
         gradient = sums[:-1, :-2]
-        rows = self._embed(x)
-        size = self.chunk_rows if isinstance(rows, Tensor) or self.basis else len(y) + 1
-        parts = (chunks(rows, size), self.signs[:, y].split(size, 1), weight.split(size))
-        for chunk, signs, row_weight in zip(*parts, strict=True) if len(y) else ():
-            tile = self._tile(chunk)
-            is_dense = isinstance(tile, Tensor)
-            scores = product(weights, tile) if is_dense else times(tile, weights.T).T
-            loss, slope = self.objective.loss_and_slope(scores.add_(bias), signs)
+        for tile, signs, row_weight in self._tiles(x, y, weight):
+            loss, slope = self.objective.loss_and_slope(_scores(tile, weights, bias), signs)
             slope *= row_weight
+            is_dense = isinstance(tile, Tensor)
             gradient += slope @ tile if is_dense else times(tile.T.tocsr(), slope.T).T
             sums[:-1, -2] += slope.sum(1)
             sums[: len(loss), -1] += loss @ row_weight
@@ -148,11 +146,10 @@ class PrimalSolver:
 
     def _check(self) -> None:
         """The only place where the host waits for the device."""
-        reach = self._norm(self.average).clamp_min(1)
-        moved = (self._norm(self.average - self.checked) / reach).flatten()
-        # A column with next to no loss keeps growing for long, and changes nothing by it.
-        loss = self.loss.sum().clamp_min(1e-30)
-        self.movement = float(moved @ self.loss / (loss * loss.clamp_min(SMALL_LOSS)).sqrt())
+        moved, count = self.moved
+        few_violators = (self.loss.sum() / SMALL_LOSS).clamp_max(1).sqrt()
+        self.movement = float(moved / count.clamp_min(1e-30) * few_violators)
+        self.moved.zero_()
         self.checked.copy_(self.average)
         self.next_check = self.steps + self.steps // 2
         if self.steps < self.epoch_steps:
@@ -161,8 +158,27 @@ class PrimalSolver:
             if self.next_check < self.epoch_steps < 1.5 * self.next_check:
                 self.next_check = self.epoch_steps
             return
-        self.converged = self.movement <= MOVEMENT * self.tolerance
+        self.converged = self.movement <= self.tolerance
         self.done = self.converged or self.steps >= max(MAX_STEPS, MAX_EPOCHS * self.epoch_steps)
+
+    def _measure_movement(self, x: Any, y: Tensor, weight: Tensor) -> None:
+        """How far the average has moved the scores of this batch's violators since the last check."""
+        sums = weight.new_zeros(2)
+        points = [self._weights(point) for point in (self.average, self.checked)]
+        for tile, signs, row_weight in self._tiles(x, y, weight):
+            now, then = (_scores(tile, *point) for point in points)
+            counts = sum(self.objective.loss_and_slope(s, signs)[1].abs() for s in (now, then))
+            counts = torch.sign(counts) * row_weight  # type: ignore[arg-type]
+            sums += torch.stack([((now - then).abs() * counts).sum(), counts.sum()])
+        self.moved += sums if self.share is None else self.share(sums)
+
+    def _tiles(self, x: Any, y: Tensor, weight: Tensor) -> Iterator[tuple[Rows, Tensor, Tensor]]:
+        """A batch's features, signs and weights, in pieces that stay in the cache."""
+        rows = self._embed(x)
+        size = self.chunk_rows if isinstance(rows, Tensor) or self.basis else len(y) + 1
+        if len(y):
+            tiles = map(self._tile, chunks(rows, size))
+            yield from zip(tiles, self.signs[:, y].split(size, 1), weight.split(size), strict=True)
 
     def _weights(self, point: Tensor) -> tuple[Tensor, Tensor]:
         weight = self.whitening.to_weight(point[:, :-1].contiguous())
@@ -199,3 +215,8 @@ class PrimalSolver:
             root = inverse_root(gram).to(gram)
         tiles = (self._tile(chunk) for chunk in chunks(self._embed(sample), 2048))
         return full_whitening(tiles, root, self._strength(), centre=self.objective.bias)
+
+
+def _scores(tile: Rows, weights: Tensor, bias: Tensor) -> Tensor:
+    """``(columns, rows)``"""
+    return (product(weights, tile) if isinstance(tile, Tensor) else times(tile, weights.T).T) + bias

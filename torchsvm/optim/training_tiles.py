@@ -1,5 +1,6 @@
 """Tiles between training rows. The dual solver indexes and stacks rows, so each is a tensor."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from torchsvm.functional.products import product, tensor_like
 from torchsvm.nn.kernels import LinearKernel
 from torchsvm.nn.tiles import LinearTiles, SparseTiles, Tiles, kernel_tiles
+
+LINES = 256
 
 
 class IndexedTiles(Tiles):
@@ -20,7 +23,7 @@ class IndexedTiles(Tiles):
         self.gram = None
         if x.shape[0] ** 2 * like.element_size() <= memory / 2:
             self.gram = like.new_empty(x.shape[0], x.shape[0])
-            height = max(1, self.size // x.shape[0])
+            height = max(LINES, self.size // x.shape[0] // 2)
             for start in range(0, x.shape[0], height):
                 band = self.sparse.tile(x[start : start + height], x[start:])
                 self.gram[start : start + height, start:] = band
@@ -40,9 +43,19 @@ class IndexedTiles(Tiles):
     def expand(self, coef: Tensor, centres: Tensor, rows: Tensor) -> Tensor:
         if self.gram is None or len(rows) > 1:
             return super().expand(coef, centres, rows)
-        # Whole rows of the matrix are far cheaper to fetch than scattered entries.
-        sums = product(self.gram.index_select(0, centres.flatten()).T, coef[0])
-        return sums[rows.flatten()].T[None]
+        # Whole lines of the matrix are far cheaper to fetch than scattered entries.
+        sums = coef.new_zeros(coef.shape[1], len(self.gram))
+        if rows.numel() < centres.numel():
+            sums.index_add_(1, centres.flatten(), coef[0])
+            return torch.cat([product(sums, lines) for lines in self._lines(rows)], 1)[None]
+        for weights, lines in zip(coef[0].split(LINES, 1), self._lines(centres), strict=True):
+            sums.addmm_(weights, lines)
+        return sums[None, :, rows.flatten()]
+
+    def _lines(self, numbers: Tensor) -> Iterator[Tensor]:
+        assert self.gram is not None
+        for part in numbers.flatten().split(LINES):
+            yield self.gram.index_select(0, part)
 
 
 def training_tiles(

@@ -24,7 +24,7 @@ from torchsvm.settings import Settings
 
 MAX_EXACT_ROWS = 500_000  # the exact solver's time grows about with their square
 MAX_EXACT_LINEAR_ROWS = 20_000  # beyond, a weight vector gets there sooner
-MAX_PAIRED_CLASSES = {True: 128, False: 32}  # by whether the model is exact
+MAX_PAIRED_CLASSES, MAX_PAIRED_KERNEL_CLASSES = 32, 128  # the latter share support vectors
 MAX_COMPONENTS = 2048
 TINY_WORK = 1 << 24  # multiply-adds in a Gram matrix for which float64 costs nothing
 
@@ -132,7 +132,9 @@ def _strategy(settings: Settings, classes: int, exact: bool) -> Strategy:
         return "ovo"
     if settings.strategy != "auto":
         return settings.strategy
-    return "ovo" if classes <= MAX_PAIRED_CLASSES[exact] else "ova"
+    is_expansion = exact and settings.kernel != "linear"
+    limit = MAX_PAIRED_KERNEL_CLASSES if is_expansion else MAX_PAIRED_CLASSES
+    return "ovo" if classes <= limit else "ova"
 
 
 def _check_size(plan: Plan, settings: Settings, data: Dataset) -> None:

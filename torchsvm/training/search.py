@@ -115,7 +115,7 @@ def _survivors(racing: list[Candidate]) -> list[Candidate]:
     ranked = _ranked(racing)
     leader = np.concatenate(ranked[0].hits)
     if len(leader) >= ROWS_TO_RANK:
-        ranked = ranked[: max(2, math.ceil(len(ranked) / 4))]
+        ranked = ranked[: max(3, math.ceil(len(ranked) / 2))]
     gaps = {one: leader - np.concatenate(one.hits) for one in ranked}
     close = {
         one

@@ -90,7 +90,8 @@ def batch_rows(settings: Settings, data: Dataset, size: int, device: torch.devic
     row_bytes = max(1, data.nbytes // len(data))
     if data.is_sparse and not size:  # a step touches every weight, so it should read as many values
         rows = max(rows, min(8 * data.num_features // row_bytes, len(data) // 16))
-    return min(rows, len(data), max(256, 4 * SAMPLE_VALUES // row_bytes))
+    rows = min(rows, len(data), max(256, 4 * SAMPLE_VALUES // row_bytes))
+    return rows if rows < 512 else rows // 256 * 256
 
 
 def fixed_size_solver(

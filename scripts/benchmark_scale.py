@@ -1,0 +1,189 @@
+"""Streamed training on the generated task: memory, a race from text files, and kill -9.
+
+It writes about 16 GB under --scratch. Every time is a whole process's, imports included.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from benchmark_tools import PeakMemory, in_own_process, machine, timed
+from safetensors.numpy import load_file
+
+GENERATOR = Path(__file__).with_name("make_large_task.py")
+RACE_ROWS, TEST_ROWS, CHUNK_ROWS = 5_000_000, 200_000, 20_000
+
+
+def generated(scratch, rows, kind, seed=0):
+    folder = scratch / f"{kind}-{rows}-{seed}"
+    if not folder.exists():
+        options = ["--rows", str(rows), "--format", kind, "--seed", str(seed)]
+        subprocess.run(
+            [sys.executable, GENERATOR, folder, *options], check=True, capture_output=True
+        )
+    return folder
+
+
+def start(scratch, *arguments, **streams):
+    environment = os.environ | {"TORCHSVM_CACHE": str(scratch / "cache")}
+    line = [sys.executable, "-m", "torchsvm", *map(str, arguments)]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(line, env=environment, **quiet | streams)
+
+
+def watched(process):
+    """Seconds and peak private MB."""
+    with PeakMemory(process.pid) as memory:
+        code, seconds = timed(process.wait)
+    assert code == 0, process.args
+    return seconds, memory.megabytes
+
+
+def fit(scratch, train, *options):
+    """From files that have never been parsed."""
+    shutil.rmtree(scratch / "cache", ignore_errors=True)
+    run = scratch / "run"
+    arguments = ["fit", "--out", run, "--overwrite", "--data.holdout", 0, "--data.train", train]
+    seconds, memory = watched(start(scratch, *arguments, *options))
+    test = start(
+        scratch,
+        "test",
+        run,
+        generated(scratch, TEST_ROWS, "csv", 1),
+        "--json",
+        stdout=subprocess.PIPE,
+    )
+    accuracy = 100 * json.loads(test.communicate()[0])["accuracy"]
+    metrics = json.loads((run / "metrics.json").read_text())
+    print(
+        f"torchsvm {train.name} {' '.join(map(str, options))}: {accuracy:.2f}% in {seconds:.1f} s "
+        f"({metrics['fit_seconds']:.1f} s training, {metrics['steps']} steps), {memory:.0f} MB",
+        flush=True,
+    )
+
+
+def read_csv(folder, rows=CHUNK_ROWS):
+    for file in sorted(folder.iterdir()):
+        for chunk in pd.read_csv(file, chunksize=rows, dtype=np.float32):
+            yield chunk.iloc[:, :-1].to_numpy(), chunk.iloc[:, -1].to_numpy()
+
+
+def score(predict, scratch):
+    batches = read_csv(generated(scratch, TEST_ROWS, "csv", 1))
+    return 100 * np.mean(np.concatenate([predict(x) == y for x, y in batches]))
+
+
+def memory(scratch):
+    from sklearnex.svm import SVC
+
+    model = SVC(cache_size=4000).fit(*next(read_csv(generated(scratch, RACE_ROWS, "csv"), 50_000)))
+    print(f"exact SVC on 50,000 rows: {score(model.predict, scratch):.2f}%", flush=True)
+    for rows in (5_000_000, 50_000_000):
+        train = generated(scratch, rows, "npy")
+        fit(scratch, train)
+        seconds, peak = watched(
+            start(scratch, "predict", scratch / "run", train / "part-00000-x.npy")
+        )
+        print(f"  predict on one part: {seconds:.1f} s, {peak:.0f} MB", flush=True)
+
+
+def sklearn_pipeline(name, scratch):
+    from sklearn import kernel_approximation
+    from sklearn.linear_model import SGDClassifier
+
+    started, features = time.perf_counter(), None
+    model = SGDClassifier(alpha=1e-6, average=True, random_state=0)
+    for x, y in read_csv(generated(scratch, RACE_ROWS, "csv")):
+        if features is None:
+            kind, classes = getattr(kernel_approximation, name), np.unique(y)
+            features = kind(
+                gamma=float(1 / (x.shape[1] * x.var())), n_components=1024, random_state=0
+            ).fit(x)
+        model.partial_fit(features.transform(x), y, classes=classes)
+    seconds = time.perf_counter() - started
+    return score(lambda x: model.predict(features.transform(x)), scratch), seconds
+
+
+def race(scratch):
+    train = generated(scratch, RACE_ROWS, "csv")
+    generated(scratch, TEST_ROWS, "csv", 1)
+    for name in ("Nystroem", "RBFSampler"):
+        accuracy, seconds = in_own_process(sklearn_pipeline, name, scratch)
+        print(
+            f"scikit-learn {name}(1024) + SGDClassifier: {accuracy:.2f}% in {seconds:.1f} s",
+            flush=True,
+        )
+    fit(scratch, train)
+    fit(scratch, train, "--model.n_components", 1024)
+    fit(scratch, train, "--model.n_components", 1024, "--model.max_iter", 100)
+    vowpal_wabbit(scratch)
+    fit(scratch, train, "--model.kernel", "linear")
+
+
+def vowpal_wabbit(scratch):
+    files = {
+        "train": generated(scratch, RACE_ROWS, "vw"),
+        "test": generated(scratch, TEST_ROWS, "vw", 1),
+    }
+    for split, folder in files.items():
+        with (scratch / f"{split}.vw").open("wb") as joined:
+            for part in sorted(folder.iterdir()):
+                joined.write(part.read_bytes())
+    vw = [sys.executable, "-m", "vowpalwabbit", "--quiet", "--loss_function", "hinge"]
+    model, scores = scratch / "model.vw", scratch / "scores.txt"
+    _, seconds = timed(subprocess.check_call, [*vw, "-d", scratch / "train.vw", "-f", model])
+    subprocess.check_call([*vw, "-t", "-i", model, "-d", scratch / "test.vw", "-p", scores])
+    labels = np.loadtxt(scratch / "test.vw", usecols=0)
+    print(
+        f"Vowpal Wabbit: {100 * np.mean(np.sign(np.loadtxt(scores)) == labels):.2f}% in {seconds:.1f} s",
+        flush=True,
+    )
+
+
+def kill(scratch, kills=20):
+    import torch
+
+    train = generated(scratch, 500_000, "npy")
+    options = ["--data.train", train, "--data.holdout", 0, "--model.n_components", 256]
+    options += ["--model.tol", 1e-6, "--model.max_iter", 6000, "--checkpoint_seconds", 0.05]
+    whole, cut, rng = scratch / "whole", scratch / "cut", random.Random(0)
+    shutil.rmtree(cut, ignore_errors=True)
+    watched(start(scratch, "fit", "--out", whole, "--overwrite", *options))
+    importing = timed(start(scratch, "fit", "--help").wait)[1]
+    steps = []
+    for _ in range(kills):
+        process = start(scratch, "fit", "--out", cut, "--resume", *options)
+        time.sleep(importing + rng.uniform(-0.5, 1.2))
+        process.kill()
+        process.wait()
+        checkpoint = cut / "checkpoint.ckpt"
+        steps.append(
+            torch.load(checkpoint, weights_only=True)["global_step"] if checkpoint.exists() else 0
+        )
+    watched(start(scratch, "fit", "--out", cut, "--resume", *options))
+    first, second = (load_file(next(run.glob("*.safetensors"))) for run in (whole, cut))
+    same = all(np.array_equal(first[name], second[name]) for name in first)
+    print(f"killed after checkpoints at steps {steps}; same weights: {same}")
+    print("files left:", *sorted(path.name for path in cut.iterdir()))
+
+
+TASKS = {task.__name__: task for task in (memory, race, kill)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--scratch", type=Path, required=True, help="a folder for this script alone"
+    )
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    arguments = parser.parse_args()
+    print(machine())
+    for task in arguments.tasks:
+        TASKS[task](arguments.scratch)
