@@ -49,6 +49,9 @@ def main():
     parser.add_argument(
         "--peers", nargs="*", choices=["sklearn", "intelex"], default=["sklearn", "intelex"]
     )
+    parser.add_argument(
+        "--quick", action="store_true", help="leave out scikit-learn where it takes minutes"
+    )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--device", default="cpu", help="for torchsvm")
     parser.add_argument("--json", type=Path, help="also write the figures here")
@@ -58,15 +61,15 @@ def main():
     results, ratios = {}, {}
     for case in arguments.sets:
         results[case] = rows = {}
-        for tool in ["torchsvm", *arguments.peers]:
+        is_skipped = arguments.quick and case in ("fashion", "covtype-93k")
+        peers = [peer for peer in arguments.peers if not (is_skipped and peer == "sklearn")]
+        for tool in ["torchsvm", *peers]:
             rows[tool] = row = in_own_process(run, tool, case, arguments)
-            print(
-                f"{case:15} {tool:9} {row['accuracy']:8.2f} {row['fit']:8.2f} {row['predict']:10.3f} "
-                f"{1e3 * row['one_row']:11.2f} {row['memory']:10.0f}{'  unconverged' * bool(row['warned'])}",
-                flush=True,
-            )
-        if arguments.peers:
-            best = [min(rows[peer][key] for peer in arguments.peers) for key in ("fit", "predict")]
+            times = f"{row['fit']:8.2f} {row['predict']:10.3f} {1e3 * row['one_row']:11.2f}"
+            line = f"{case:15} {tool:9} {row['accuracy']:8.2f} {times} {row['memory']:10.0f}"
+            print(line + "  unconverged" * bool(row["warned"]), flush=True)
+        if peers:
+            best = [min(rows[peer][key] for peer in peers) for key in ("fit", "predict")]
             ratios[case] = best[0] / rows["torchsvm"]["fit"], best[1] / rows["torchsvm"]["predict"]
             print(f"{case:15} {'speed-up':18} {ratios[case][0]:7.1f}x {ratios[case][1]:9.1f}x")
     if large := [ratio for case, ratio in ratios.items() if case in benchmark_data.LARGE]:

@@ -1,4 +1,4 @@
-"""A fitted model with everything that predicting needs. It needs neither Lightning nor scikit-learn."""
+"""A fitted model and all that predicting needs, which is neither Lightning nor scikit-learn."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.scorer import Scorer
 from torchsvm.nn.svm import SVM
 
+MAX_COUNTED_CLASSES = 128  # the product that counts votes grows with their cube
 CALIBRATION_ROWS, CALIBRATION_SCORES = 20_000, 1 << 24
 
 
@@ -79,7 +80,15 @@ class Classifier:
     def _decide(self, columns: Tensor) -> Tensor:
         if columns.shape[1] == 1:
             return (columns[:, 0] < 0).long()
-        return self.to_class_scores(columns).max(1).indices
+        if self.svm.strategy != "ovo" or self.svm.num_classes > MAX_COUNTED_CLASSES:
+            return self.to_class_scores(columns).max(1).indices
+        # One product counts the votes; only close calls need `vote` in full.
+        assert self._scorer is not None
+        best, classes = (columns.sign() @ self._scorer.sides).topk(2)
+        is_close = best[:, 0] - best[:, 1] < 2
+        if is_close.any():
+            classes[is_close, 0] = self.to_class_scores(columns[is_close]).argmax(1)
+        return classes[:, 0]
 
     def _column_chunks(self, x: Any) -> Iterator[Tensor]:
         if x.shape[1] != self.svm.in_features:

@@ -48,6 +48,13 @@ def pair_columns(num_classes: int, device: torch.device | str | None = None) -> 
     [[0, 1], [0, 2], [1, 2]]
     """
     own = torch.arange(num_classes, device=device)[:, None]
-    rival = own[:-1].T + (own[:-1].T >= own)
+    rival = own[:-1].T + (own <= own[:-1].T)
     first, second = own.minimum(rival), own.maximum(rival)
     return first * (2 * num_classes - first - 3) // 2 + second - 1
+
+
+def pair_sides(num_classes: int, like: Tensor) -> Tensor:
+    """``(pairs, classes)``: 1 for each pair's first class, -1 for its second, 0 elsewhere."""
+    own = torch.eye(num_classes, dtype=like.dtype, device=like.device)
+    first, second = class_pairs(num_classes, like.device)
+    return own[first] - own[second]

@@ -1,12 +1,14 @@
 """Fast scoring with an `SVM`, without autograd and in bounded memory."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchsvm.functional.products import chunks, dense_like, product, rows_like, times
+from torchsvm.functional.products import product, rows_like, times
+from torchsvm.functional.strategies import pair_sides
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.nn.tiles import Tiles, kernel_tiles
@@ -70,6 +72,11 @@ class Scorer:
         for size, columns in zip(model.class_sizes or [], model.pair_columns, strict=False):
             rows = slice(first, first := first + size)
             self.blocks.append((columns, self.coef[rows].T.contiguous(), self.centres[rows]))
+
+    @cached_property
+    def sides(self) -> Tensor:
+        """``(pairs, classes)``: 1 for a pair's first class, and -1 for its second."""
+        return pair_sides(self.model.num_classes, self.coef)
 
     def is_current(self, model: SVM) -> bool:
         """False once the model has been trained further, moved or replaced."""

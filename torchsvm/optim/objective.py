@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchsvm.functional.strategies import Strategy, class_pairs
+from torchsvm.functional.strategies import Strategy, pair_sides
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,9 @@ class Objective:
 
     def signs(self, like: Tensor) -> Tensor:
         """``(columns, classes)``: the side of each column that a class belongs on, or 0."""
-        own = torch.eye(self.num_classes, dtype=like.dtype, device=like.device)
-        if self.strategy != "ovo":
-            return 2 * own - 1
-        first, second = class_pairs(self.num_classes, like.device)
-        return own[first] - own[second]
+        if self.strategy == "ovo":
+            return pair_sides(self.num_classes, like)
+        return 2 * torch.eye(self.num_classes, dtype=like.dtype, device=like.device) - 1
 
     def loss_and_slope(self, scores: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
         """Losses and their negated gradient, for ``(..., columns, rows)`` scores.

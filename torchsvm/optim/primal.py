@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.functional.products import Rows, chunks, product, rows_like, times
-
 from torchsvm.nn.features import inverse_root
 from torchsvm.nn.scorer import basis_tiles
 from torchsvm.nn.svm import SVM, KernelBasis
