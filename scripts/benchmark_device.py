@@ -1,4 +1,4 @@
-"""The two accelerator workloads: Fashion-MNIST, and 10 million streamed rows with 4,096 features."""
+"""Two accelerator workloads: Fashion-MNIST, and 10 million rows with 4,096 features."""
 
 import argparse
 

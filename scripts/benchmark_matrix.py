@@ -99,9 +99,8 @@ def main():
     print(machine())
     for tool in ("torchsvm", "intelex"):
         warm_up(tool)
-    print(
-        f"{'torchsvm / peer':30} {'accuracy %':>15} {'fit s':>15} {'predict s':>15} {'one row ms':>15}"
-    )
+    titles = ("accuracy %", "fit s", "predict s", "one row ms")
+    print("torchsvm / peer".ljust(30), *(title.rjust(15) for title in titles))
     for label, data, shared, own, peer in cells(arguments.data):
         ours = measure(estimator("torchsvm", shared | own | {"device": arguments.device}), *data)
         theirs = measure(

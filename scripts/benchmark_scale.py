@@ -142,10 +142,8 @@ def vowpal_wabbit(scratch):
     _, seconds = timed(subprocess.check_call, [*vw, "-d", scratch / "train.vw", "-f", model])
     subprocess.check_call([*vw, "-t", "-i", model, "-d", scratch / "test.vw", "-p", scores])
     labels = np.loadtxt(scratch / "test.vw", usecols=0)
-    print(
-        f"Vowpal Wabbit: {100 * np.mean(np.sign(np.loadtxt(scores)) == labels):.2f}% in {seconds:.1f} s",
-        flush=True,
-    )
+    accuracy = 100 * np.mean(np.sign(np.loadtxt(scores)) == labels)
+    print(f"Vowpal Wabbit: {accuracy:.2f}% in {seconds:.1f} s", flush=True)
 
 
 def kill(scratch, kills=20):

@@ -101,7 +101,8 @@ def files(folder):
         )
         accuracy = np.mean(np.array(predicted.split()[1:], int) == benchmark_data.load_fashion()[3])
         print(
-            f"fashion: {output.strip()} in {seconds:.1f} s; predict gives {accuracy:.4f} in {predict:.1f} s"
+            f"fashion: {output.strip()} in {seconds:.1f} s; "
+            f"predict gives {accuracy:.4f} in {predict:.1f} s"
         )
 
 

@@ -1,4 +1,4 @@
-"""Times one fit and its predictions in a process of its own, so that tools cannot disturb each other."""
+"""What the benchmarks share: the tools under test, timers and a memory gauge."""
 
 import multiprocessing
 import os

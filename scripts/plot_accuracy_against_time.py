@@ -1,4 +1,4 @@
-"""Accuracy against fit time, from the JSON that benchmark.py wrote and fits at looser tolerances."""
+"""Accuracy against fit time, from benchmark.py's JSON and fits at looser tolerances."""
 
 import argparse
 import json

@@ -151,7 +151,8 @@ def test_a_model_saved_from_python_reads_files(cli):
 
 def test_tune_leaves_the_best_config_and_pictures(cli):
     cli(
-        f"tune {FIT[4:]} --data.ignore [colour] --search.C [0.001,10] --search.gamma [0.001,2] --plots"
+        f"tune {FIT[4:]} --data.ignore [colour] --plots "
+        "--search.C [0.001,10] --search.gamma [0.001,2]"
     )
     model = yaml.safe_load(Path("run/config.yaml").read_text())["model"]
     assert (model["C"], model["gamma"]) == (10, 2)
@@ -177,16 +178,19 @@ def test_example_configs(cli, name):
 
 
 BACKBONE = "--network.backbone torchsvm.examples.MLP --network.backbone.widths [4,64,32]"
-END_TO_END = "--model.C 1 --network.frozen false --network.batch_size 32 --network.optimizer Adam --network.optimizer.lr 0.01"
+END_TO_END = (
+    f"{BACKBONE} --model.C 1 --network.frozen false --network.batch_size 32 "
+    "--network.optimizer Adam --network.optimizer.lr 0.01"
+)
 
 
 @pytest.mark.parametrize(
     "options",
     [
         BACKBONE,
-        f"{BACKBONE} {END_TO_END}",
-        f"{BACKBONE} {END_TO_END} --model.features nystrom --model.n_components 32 --model.strategy ovo",
-        f"{BACKBONE} {END_TO_END} --model.features fourier --model.n_components 256 --network.learn_gamma true",
+        END_TO_END,
+        f"{END_TO_END} --model.features nystrom --model.n_components 32 --model.strategy ovo",
+        f"{END_TO_END} --model.features fourier --model.n_components 256 --network.learn_gamma true",
         '--model.kernel {"class_path":"test_model_file.Scaled","init_args":{"scale":0.5}}',
     ],
     ids=["frozen", "linear", "nystrom", "fourier", "custom kernel"],

@@ -140,7 +140,9 @@ def test_other_kernels_match_a_precomputed_gram(kernel, layout):
 def test_a_strongly_indefinite_kernel_trains():
     x, y = overlapping(800, 2)
     options = {"kernel": "sigmoid", "gamma": 0.3, "C": 10}
-    assert SVC(**options).fit(x, y).score(x, y) > svm.SVC(**options).fit(x, y).score(x, y) - 0.05
+    with pytest.warns(ConvergenceWarning, match="local optima"):
+        svc = SVC(**options).fit(x, y)
+    assert svc.score(x, y) > svm.SVC(**options).fit(x, y).score(x, y) - 0.05
 
 
 def test_a_tiny_c_puts_the_bias_midway():

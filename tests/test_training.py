@@ -161,16 +161,14 @@ def test_a_file_sorted_by_class_trains_as_well():
 
 def test_ten_times_the_rows_allocate_no_more(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    peaks = []
+    peaks, options = [], "--data.holdout 0 --model.kernel linear --model.max_iter 80"
     for parts in (1, 10):
         os.mkdir(f"data{parts}")
         for part in range(parts):
             x = np.random.default_rng(part).normal(size=(550_000, 4)).astype(np.float32)
             np.savez(f"data{parts}/{part}.npz", x=x, y=x[:, 0] > 0)
         tracemalloc.start()
-        main(
-            f"fit --data.train data{parts} --data.holdout 0 --model.kernel linear --model.max_iter 80 --out run{parts}".split()
-        )
+        main(f"fit --data.train data{parts} {options} --out run{parts}".split())
         main(f"test run{parts} data{parts}".split())
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()

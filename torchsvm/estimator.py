@@ -123,6 +123,8 @@ class SVC(ClassifierMixin, BaseEstimator):
         data, _ = self.training_rows(X, y, sample_weight, known, reset=is_first)
         if is_first or solver is not None:
             module = fitting.fit_more(settings, data, known.tolist(), device, solver)
+            if not is_first:  # the first rows chose the model
+                module.classifier.about["model"] = self.classifier_.about["model"]
         elif self._support_labels is not None:
             kernel = getattr(self.module_.basis, "kernel", "linear")  # with its gamma already fixed
             settings, data = replace(settings, kernel=kernel), self._with_support(data)
@@ -203,7 +205,8 @@ class SVC(ClassifierMixin, BaseEstimator):
                 raise ValueError("a loader goes to fit alone: its batches hold labels and weights")
             data, classes = collect(X)
             self.n_features_in_ = data.num_features
-            vars(self).pop("feature_names_in_", None)
+            if hasattr(self, "feature_names_in_"):
+                del self.feature_names_in_
             return data, classes
         X, y = validate_data(
             self, _host(X), _host(y), reset=reset, accept_sparse="csr", dtype=FLOATS

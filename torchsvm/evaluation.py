@@ -52,7 +52,7 @@ def table(result: dict[str, Any]) -> str:
     pad = max(5, *map(len, labels))
     lines = [f"{'class':{pad}}  precision  recall      f1       rows"]
     lines += [
-        f"{label:{pad}}  {row['precision']:9.4f}  {row['recall']:6.4f}  {row['f1']:6.4f}  {row['rows']:9,}"
+        label.ljust(pad) + "  {precision:9.4f}  {recall:6.4f}  {f1:6.4f}  {rows:9,}".format(**row)
         for label, row in zip(labels, result["classes"], strict=True)
     ]
     lines.append(f"accuracy {result['accuracy']:.4f} on {result['rows']:,} rows")

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -61,7 +61,8 @@ def custom_kernel_name(folder: str | os.PathLike[str]) -> str | None:
 
 def pack(classifier: Classifier) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A model as plain JSON values and named tensors."""
-    svm, basis = classifier.svm, classifier.svm.basis
+    svm = classifier.svm
+    basis = cast(KernelBasis | RandomFourierFeatures | None, svm.basis)
     tensors: dict[str, Tensor] = {"coef": svm.coef, "bias": svm.bias}
     if isinstance(basis, RandomFourierFeatures):
         tensors["frequencies"] = basis.frequencies

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -44,6 +45,8 @@ class Job:
             raise ValueError("the network options need network.backbone")
         if built.datamodule is not None and self.data.train is not None:
             raise ValueError("give --data.train or --datamodule, not both")
+        if config.plots:  # a missing extra should show before training, not after
+            import_module("torchsvm.cli.pictures")
         self.is_end_to_end = not network.frozen
         self.shows_progress = config.trainer.enable_progress_bar
         self.metrics: dict[str, Any] = {}
@@ -64,7 +67,8 @@ class Job:
             leads = self.trainer.is_global_zero
             if leads and self.folder.files() and not (self.config.resume or self.config.overwrite):
                 raise FileExistsError(
-                    f"{self.folder.path} already holds a run; pass --resume or --overwrite, or another --out"
+                    f"{self.folder.path} already holds a run; pass --resume, --overwrite or "
+                    "another --out"
                 )
             self.prepare()
             started = time.perf_counter()
@@ -97,19 +101,19 @@ class Job:
             self.network.backbone.to(self.device)
             splits = [None if rows is None else self._batches(rows) for rows in splits]
         schema = self.sources.schema
-        is_raw = schema is not None and self.network.backbone is not None
-        classes = range(len(schema.classes)) if schema and is_raw else schema and schema.classes
+        classes: Any = None if schema is None else schema.classes
+        if classes and self.network.backbone is not None:
+            classes = range(len(classes))  # the features come with indices; `_finish` names them
         return SVMDataModule(*splits, classes=classes)
 
     def _make_trainer(self) -> Trainer:
         options = self.built.trainer.as_dict()
-        for name, ours in {
-            "callbacks": [
-                self.progress,
-                Checkpoints(self.folder.checkpoint, self.config.checkpoint_seconds),
-            ],
+        checkpoints = Checkpoints(self.folder.checkpoint, self.config.checkpoint_seconds)
+        additions: dict[str, list[Any]] = {
+            "callbacks": [self.progress, checkpoints],
             "plugins": [AtomicCheckpointIO()],
-        }.items():
+        }
+        for name, ours in additions.items():
             given = options[name] or []
             options[name] = [*ours, *(given if isinstance(given, list) else [given])]
         options["enable_progress_bar"] = False  # Lightning's bar writes to stdout
@@ -184,7 +188,8 @@ class Job:
         if summary["converged"]:
             self.folder.checkpoint.unlink(missing_ok=True)
         say(
-            f"Trained in {self.metrics['fit_seconds']:.1f} s and {summary['steps']:,} steps; saved in {self.folder.path}"
+            f"Trained in {self.metrics['fit_seconds']:.1f} s and {summary['steps']:,} steps; "
+            f"saved in {self.folder.path}"
         )
         for name, result in reports.items():
             folded = f", in {sources.FOLDS} folds" * self.sources.is_folded

@@ -16,7 +16,9 @@ def draw(
     folder: Path, classifier: Classifier, metrics: dict[str, Any], rows: Dataset | None
 ) -> None:
     figures = {"training-curves": plots.training_curves(metrics["history"])}
-    result = next((metrics[split] for split in ("test", "val", "holdout") if split in metrics), {})
+    result: dict[str, Any] = next(
+        (metrics[split] for split in ("test", "val", "holdout") if split in metrics), {}
+    )
     if "confusion_matrix" in result:
         matrix = np.array(result["confusion_matrix"])
         figures["confusion-matrix"] = plots.confusion_matrix(matrix, classifier.classes)

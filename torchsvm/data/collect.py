@@ -36,6 +36,8 @@ def collect(batches: Iterable[Any]) -> tuple[ArrayDataset, np.ndarray]:
             weights += weight
         if not width:
             raise DataError("The input is empty: it gave no batches.")
+        if weights and len(weights) != len(labels):
+            raise DataError("Some batches have weights and some have none.")
         size = file.tell()
         file.seek(0)
         if size > IN_MEMORY_BYTES:
@@ -44,8 +46,8 @@ def collect(batches: Iterable[Any]) -> tuple[ArrayDataset, np.ndarray]:
             values = np.frombuffer(bytearray(file.read()), np.float32)
     y = np.concatenate(labels)
     classes = np.unique(y)
-    weight = np.concatenate(weights) if weights else None
-    dataset = ArrayDataset(values.reshape(-1, width), classes.searchsorted(y), len(classes), weight)
+    joined = np.concatenate(weights) if weights else None
+    dataset = ArrayDataset(values.reshape(-1, width), classes.searchsorted(y), len(classes), joined)
     dataset.on_disk = size > IN_MEMORY_BYTES
     return dataset, classes
 

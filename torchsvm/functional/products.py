@@ -1,4 +1,4 @@
-"""Matrix products without autograd. Nearly all time is spent here, so the routines are chosen here."""
+"""Matrix products without autograd. Most time is spent here, so routines are chosen here."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
         and (b.ndim == 2 or len(b) == 1)
         and b.shape[-2] >= 8
         and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 
@@ -99,14 +99,14 @@ def sparse_product(a: csr_array, b: csr_array, like: Tensor) -> Tensor:
     work = uses[0] * uses[1]
     common = work * SPARSE_SLOWDOWN > a.shape[0] * b.shape[0]
     rare = np.flatnonzero(~common & (work > 0))
-    result = product(*(tensor_like(x[:, np.flatnonzero(common)].toarray(), like) for x in (a, b)))
-    return result.add_(tensor_like((a[:, rare] @ b[:, rare].T).toarray(), like))
+    left, right = (dense_like(x[:, np.flatnonzero(common)], like) for x in (a, b))
+    return product(left, right).add_(tensor_like((a[:, rare] @ b[:, rare].T).toarray(), like))
 
 
 def tensor_like(values: Any, like: Tensor) -> Tensor:
     """An array as a tensor with the device and dtype of `like`; shared with it if they agree."""
     if isinstance(values, np.ndarray):
-        values = np.require(values, requirements="CW")
+        values = np.require(values, requirements=["C", "W"])
     return torch.as_tensor(values, dtype=like.dtype, device=like.device)
 
 

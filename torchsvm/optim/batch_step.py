@@ -53,16 +53,18 @@ def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: flo
     return torch.where(is_gentle(feasible), feasible, smooth)
 
 
-def convexified(gram: Tensor, rho: Tensor) -> Tensor:
-    """An indefinite Gram matrix without its negative eigenvalues, unless ``rho`` dwarfs them.
+def convexify(gram: Tensor, rho: Tensor) -> float:
+    """Take the negative eigenvalues out of an indefinite Gram matrix, unless ``rho`` dwarfs them.
 
-    That only shortens the step, so the solver still stops where the true gradient says.
+    That only shortens the step, so the solver still stops where the true gradient says. The result
+    is the size of the most negative one, in units of ``rho``.
     """
     failed = _invert_factor(_damped(gram, rho / 4), torch.zeros_like(gram))
-    if failed.any() and gram.isfinite().all():
-        values, vectors = torch.linalg.eigh(gram[failed])
-        gram[failed] = (vectors * values.clamp_min(0)[:, None]) @ vectors.mT
-    return gram
+    if not (failed.any() and gram.isfinite().all()):
+        return 0.0
+    values, vectors = torch.linalg.eigh(gram[failed])
+    gram[failed] = (vectors * values.clamp_min(0)[:, None]) @ vectors.mT
+    return float((-values[:, 0] / rho[failed].flatten()).max())
 
 
 def _inertia(batch: Duals, slope: Tensor, rho: Tensor) -> Tensor | float:

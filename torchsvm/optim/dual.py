@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchsvm.nn.tiles import Tiles
 from torchsvm.optim.batch_choice import choose_batch, first_batch_size, larger_batch_size
-from torchsvm.optim.batch_step import batch_step, convexified
+from torchsvm.optim.batch_step import batch_step, convexify
 from torchsvm.optim.duals import Duals, positions, put, take, total
 from torchsvm.optim.objective import rival_margins
 from torchsvm.optim.pass_kernel import PassKernel
@@ -53,8 +53,15 @@ class DualDescent:
         near: Their part of `duals`, copied out so that steps work on compact tensors.
     """
 
+    open: Tensor
+    active: Tensor
+    near: Duals
+    near_bias: Tensor
+    kernel: PassKernel
+    error: Tensor
+
     SAVED = ("bias", "last_bias", "unfinished", "open", "active", "in_pass", "unseen_scores")
-    COUNTERS = ("seen", "batch_size", "steps", "pass_steps", "effort")
+    COUNTERS = ("seen", "batch_size", "steps", "pass_steps", "effort", "concavity")
 
     def __init__(
         self,
@@ -68,14 +75,17 @@ class DualDescent:
     ) -> None:
         self.duals, self.bias, self.controls = duals, bias, controls
         self.tiles, self.embedded, self.rows = tiles, embedded, rows
-        problems, _, self.size = duals.coef.shape
+        problems, columns, self.size = duals.coef.shape
         self.generator = torch.Generator(rows.device)
-        self.batch_size = controls.batch_size or first_batch_size(*duals.coef.shape, rows.is_cpu)
+        self.batch_size = controls.batch_size or first_batch_size(
+            problems, columns, self.size, rows.is_cpu
+        )
         self.unfinished = torch.arange(problems, device=rows.device)
         self.in_pass = torch.ones_like(rows, dtype=torch.bool)  # the given scores are current
         self.unseen_scores = duals.scores[..., :0]  # of the last rows, before they were trained on
         self.last_bias = bias.clone()  # at the start of the pass
         self.seen = self.steps = self.pass_steps = self.effort = 0
+        self.concavity = 0.0
         some = embedded[rows[:1, :32]]
         self.kernel_size = float(tiles.tile(tiles.as_centres(some), some).abs().amax(2).mean()) or 1
         largest_coef = float((duals.upper - duals.lower).amin(1).max()) or 1
@@ -106,7 +116,7 @@ class DualDescent:
         stiffness = self._stiffness(self.rho + self.kernel_size)
         gram = self.kernel.gram(batch).add_(stiffness)
         if not self.tiles.is_definite:
-            gram = convexified(gram, self.rho)
+            self.concavity = max(self.concavity, convexify(gram, self.rho))
         bias = self.near_bias + stiffness * self._imbalance()
         coef = batch_step(duals, gram, bias, self.rho, self.controls.tolerance / 20)
         put(self.near.coef, batch, coef)

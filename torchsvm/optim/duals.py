@@ -10,7 +10,8 @@ problem of many columns.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,8 +56,10 @@ class Duals:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Duals":
         """The result of slicing or gathering every tensor alike."""
-        fields = vars(self).items()
-        return Duals(**{k: change(v) if isinstance(v, Tensor) else v for k, v in fields})
+        changed: dict[str, Any] = {
+            k: change(v) for k, v in vars(self).items() if isinstance(v, Tensor)
+        }
+        return replace(self, **changed)
 
     def project(self, point: Tensor, rho: Tensor) -> Tensor:
         """The feasible ``c`` that minimises ``rho |c - point|^2 + ridge . c^2``."""

@@ -18,6 +18,7 @@ from torchsvm.optim.training_tiles import training_tiles
 STACK_VALUES = {"cpu": 1 << 23, "gpu": 1 << 28}  # row values in one stack of class pairs
 MAX_STACKED_ROWS = 4096  # on a CPU, a larger pair fills the cores by itself
 KEPT_MARGINS = 20_000
+MAX_CONCAVITY = 4.0  # beyond it, where an indefinite kernel ends up depends on the path
 
 
 class ExpansionSolver:
@@ -32,7 +33,7 @@ class ExpansionSolver:
     """
 
     SAVED = ("coef", "bias", "margins")
-    COUNTERS = ("steps", "finished", "unsettled")
+    COUNTERS = ("steps", "finished", "unsettled", "has_local_optima")
     epoch_steps = 1 << 30  # minibatches are not drawn in epochs, so the run is a single one
 
     def __init__(
@@ -64,6 +65,7 @@ class ExpansionSolver:
                 getattr(self, name).copy_(getattr(start, name))
         self.stacks = self._stack_pairs() if self.is_paired else [self.order.new_zeros(1)]
         self.steps = self.finished = self.unsettled = 0
+        self.has_local_optima = False
         self.margins = like.new_zeros(0)  # of rows not yet trained on: they calibrate for free
         self.thinning = 1 + len(y) * objective.num_classes // KEPT_MARGINS
         self._open_stack()
@@ -94,6 +96,7 @@ class ExpansionSolver:
         self.steps += 1
         if descent.done or descent.is_exhausted:
             self.unsettled += len(descent.unfinished)
+            self.has_local_optima |= descent.concavity > MAX_CONCAVITY
             self._collect()
             self.margins = torch.cat([self.margins, descent.unseen_margins()[:: self.thinning]])
             self.finished += 1
@@ -134,18 +137,18 @@ class ExpansionSolver:
         self._open_stack(state["descent"])
 
     def _stack_pairs(self) -> list[Tensor]:
-        """Pairs of like size are solved side by side, so that small ones share each step's overhead."""
+        """Pairs of like size are solved side by side, so that they share a step's overhead."""
         classes = self.objective.num_classes
         self.pairs = class_pairs(classes, self.y.device)
         labels = self.y[self.order]
         self.counts = labels.bincount(minlength=classes)
         self.by_class = labels.argsort(stable=True)  # positions in `order`
-        sizes, columns = self.counts[self.pairs].sum(0).sort(descending=True, stable=True)
-        sizes = sizes.cpu().numpy()
+        ranked, columns = self.counts[self.pairs].sum(0).sort(descending=True, stable=True)
+        sizes, negated = ranked.tolist(), (-ranked).cpu().numpy()
         budget = STACK_VALUES["cpu" if self.y.is_cpu else "gpu"] // max(self.embedded.shape[1], 32)
         stacks, first = [], 0
         while first < len(sizes):
-            alike = np.searchsorted(-sizes, -0.6 * sizes[first], side="right")
+            alike = int(negated.searchsorted(-0.6 * sizes[first], side="right"))
             stop = min(alike, first + max(1, budget // max(1, sizes[first])))
             if self.y.is_cpu and sizes[first] > MAX_STACKED_ROWS:
                 stop = first + 1
@@ -154,7 +157,7 @@ class ExpansionSolver:
         return stacks
 
     def _pair_rows(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each pair's rows in random order, their signs (0 for padding) and their slots in `coef`."""
+        """Each pair's rows in random order, their signs (0 for padding) and slots in `coef`."""
         first, second = self.pairs[:, columns, None]
         counts, starts = self.counts, self.counts.cumsum(0) - self.counts
         size = counts[first] + counts[second]

@@ -30,7 +30,8 @@ class PrimalSolver:
     """SGD in whitened coordinates, with averaged iterates.
 
     The step size is the distance travelled over the root of the summed squared gradients (DoWG,
-    Khaled et al. 2023), for each column on its own. Training ends when the average stops moving.
+    Khaled et al. 2023), for each column on its own. Training ends when the average stops moving
+    the scores of rows that violate the margin.
 
     Args:
         basis: The features, or None for the inputs themselves.
@@ -128,8 +129,9 @@ class PrimalSolver:
         for tile, signs, row_weight in self._tiles(x, y, weight):
             loss, slope = self.objective.loss_and_slope(_scores(tile, weights, bias), signs)
             slope *= row_weight
-            is_dense = isinstance(tile, Tensor)
-            gradient += slope @ tile if is_dense else times(tile.T.tocsr(), slope.T).T
+            gradient += (
+                slope @ tile if isinstance(tile, Tensor) else times(tile.T.tocsr(), slope.T).T
+            )
             sums[:-1, -2] += slope.sum(1)
             sums[: len(loss), -1] += loss @ row_weight
         sums[-1, 0] = weight.sum()
@@ -161,7 +163,7 @@ class PrimalSolver:
         self.done = self.converged or self.steps >= max(MAX_STEPS, MAX_EPOCHS * self.epoch_steps)
 
     def _measure_movement(self, x: Any, y: Tensor, weight: Tensor) -> None:
-        """How far the average has moved the scores of this batch's violators since the last check."""
+        """How far the average has moved this batch's violators' scores since the last check."""
         sums = weight.new_zeros(2)
         points = [self._weights(point) for point in (self.average, self.checked)]
         for tile, signs, row_weight in self._tiles(x, y, weight):

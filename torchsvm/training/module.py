@@ -59,7 +59,7 @@ class SVMModule(LightningModule):
         if self._classifier is None:
             if not hasattr(self, "solver"):
                 raise RuntimeError("this SVMModule has not been fitted")
-            with torch.inference_mode(False), full_precision(self.device):
+            with torch.inference_mode(False), full_precision(self.by_class.device):
                 self._classifier = self._snapshot()
         return self._classifier
 
@@ -74,7 +74,7 @@ class SVMModule(LightningModule):
     def plan_for(self, data: Dataset, classes: Sequence[Any]) -> Plan:
         """The model that a fit on these rows would train. It refuses what cannot be trained."""
         streamed = self.is_partial or not self.has_own_batches
-        plan = make_plan(self.settings, data, self.dtype, streamed)
+        plan = make_plan(self.settings, data, self.anchor.dtype, streamed)
         by_class = solvers.class_weights(self.settings, classes, data.class_counts)
         if np.count_nonzero(solvers.summed_weight(data, by_class)) < 2 - self.is_partial:
             raise ValueError("the weights are zero for all rows, or for all but one class")
@@ -145,19 +145,22 @@ class SVMModule(LightningModule):
         self._log_accuracy("test_accuracy")
 
     def on_fit_end(self) -> None:
-        if not (self.classifier.about["converged"] or self.is_partial) and self.global_rank == 0:
-            from sklearn.exceptions import ConvergenceWarning
-
+        if not (self.classifier.about["converged"] or self.is_partial):
             advice = "raise max_iter or tol, lower C, or scale the features"
-            message = f"training stopped after {self.solver.steps:,} steps, unconverged: {advice}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=1)
+            self._warn(f"training stopped after {self.solver.steps:,} steps, unconverged: {advice}")
+        elif isinstance(self.solver, ExpansionSolver) and self.solver.has_local_optima:
+            self._warn(
+                "the kernel is far from positive definite on these rows, so training converged to "
+                "one of many local optima: a smaller gamma usually does better"
+            )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["classifier"] = pack(self.classifier)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         kernel = self.settings.kernel if isinstance(self.settings.kernel, nn.Module) else None
-        self._classifier = unpack(*checkpoint["classifier"], kernel)
+        description, tensors = checkpoint["classifier"]
+        self._classifier = unpack(description, tensors, kernel)
 
     def _build_solver(self, data: Dataset) -> None:
         settings, trainer = self.settings, self.trainer
@@ -229,9 +232,16 @@ class SVMModule(LightningModule):
         calibration = Calibration.from_margins(margins)
         classifier = Classifier(svm, list(self.classes), calibration, self.schema, support, about)
         if isinstance(solver, ExpansionSolver) and self.trainer.world_size > 1:
-            classifier = unpack(*self._from_rank_zero(pack(classifier)), self.plan.kernel)
+            description, tensors = self._from_rank_zero(pack(classifier))
+            classifier = unpack(description, tensors, self.plan.kernel)
             classifier.svm.to(self.device)
         return classifier
+
+    def _warn(self, message: str) -> None:
+        from sklearn.exceptions import ConvergenceWarning
+
+        if self.global_rank == 0:
+            warnings.warn(message, ConvergenceWarning, stacklevel=1)
 
     def _from_rank_zero(self, value: Any) -> Any:
         return self.trainer.strategy.broadcast(value)

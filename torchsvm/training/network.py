@@ -79,10 +79,11 @@ class NetworkModule(LightningModule):
     def head_as_svm(self) -> SVM:
         """The head in the form that model folders store."""
         head, basis = self.head, self.head.features
-        coef = head.effective_weight().T
+        coef: Tensor = head.effective_weight().T
         bias = coef.new_zeros(coef.shape[1]) if head.bias is None else head.bias.detach()
         if isinstance(basis, NystromFeatures):
-            basis, coef = KernelBasis(basis.kernel, basis.landmarks), basis.whitening @ coef
+            coef = basis.whitening @ coef
+            basis = KernelBasis(basis.kernel, basis.landmarks)
         strategy = head.strategy or "crammer_singer"
         if head.num_classes == 2 and strategy != "ovo":
             strategy, coef, bias = "ovo", coef[:, :1] - coef[:, 1:], bias[:1] - bias[1:]

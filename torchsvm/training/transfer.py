@@ -36,7 +36,8 @@ class ResidentDataset(Dataset):
     """Dense rows kept on a device, so that only a batch's row numbers travel."""
 
     def __init__(self, data: Dataset, device: torch.device) -> None:
-        self.device, self.parts = device, []
+        self.device = device
+        self.parts: list[Tensor] = []
         start = 0
         for block in data.blocks(1 + (1 << 24) // data.num_features):
             tensors = [torch.as_tensor(part) for part in block if part is not None]
