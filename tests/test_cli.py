@@ -69,7 +69,7 @@ def test_fit_test_predict_agree(cli):
 
 
 def test_without_a_test_file_folds_give_the_figure(cli):
-    assert "on 400 rows, in 5 folds" in cli(FIT).replace("399", "400").replace("401", "400")
+    assert "on 400 rows, in 5 folds" in cli(FIT)
     assert metrics()["holdout_accuracy"] > 0.9
 
 
@@ -190,7 +190,8 @@ END_TO_END = (
         BACKBONE,
         END_TO_END,
         f"{END_TO_END} --model.features nystrom --model.n_components 32 --model.strategy ovo",
-        f"{END_TO_END} --model.features fourier --model.n_components 256 --network.learn_gamma true",
+        f"{END_TO_END} --model.features fourier --model.n_components 256 "
+        "--network.learn_gamma true",
         '--model.kernel {"class_path":"test_model_file.Scaled","init_args":{"scale":0.5}}',
     ],
     ids=["frozen", "linear", "nystrom", "fourier", "custom kernel"],

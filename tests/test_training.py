@@ -65,7 +65,7 @@ def test_the_module_follows_the_trainers_precision(device):
 def test_fit_head_then_fine_tune(device):
     x, y = rings()
     backbone = nn.Sequential(nn.Linear(2, 16), nn.BatchNorm1d(16), nn.Tanh()).to(device)
-    head = torchsvm.fit_head(backbone, loader(x, y), C=0.05)
+    head = torchsvm.fit_head(backbone, loader(x, y), C=1)
     assert backbone.training
     assert backbone[1].num_batches_tracked == 0
     model, x, y = (

@@ -174,12 +174,13 @@ class Job:
         classifier.about["has_backbone"] = backbone is not None
         if schema is not None:
             classifier.schema, classifier.classes = schema, schema.classes
-        counts = {name: self._confusion(classifier, rows) for name, rows in scored.items()}
+        counts = {name: self._confusion(classifier, name, rows) for name, rows in scored.items()}
         if self.sources.is_folded:
             settings = replace(self.settings, probability=False)
             for train, held_out in sources.file_folds(self.data, settings.seed):
                 trial = fitting.fit(settings, train, classifier.classes, self.device).classifier
-                counts["holdout"] = counts.get("holdout", 0) + self._confusion(trial, held_out)
+                matrix = self._confusion(trial, "holdout", held_out)
+                counts["holdout"] = counts.get("holdout", 0) + matrix
         reports = {name: report(matrix, classifier.classes) for name, matrix in counts.items()}
         summary = {key: classifier.about.get(key) for key in ("model", "steps", "converged")}
         summary |= {f"{name}_accuracy": result["accuracy"] for name, result in reports.items()}
@@ -207,10 +208,12 @@ class Job:
             return through(backbone, Blocks(rows))
         return extract(backbone or torch.nn.Identity(), rows)
 
-    def _confusion(self, classifier: Classifier, rows: Any) -> torch.Tensor:
-        batches = self._batches(rows)
-        if not isinstance(rows, Dataset):  # a loader gives labels, not class indices
+    def _confusion(self, classifier: Classifier, split: str, rows: Any) -> torch.Tensor:
+        schema, batches = self.sources.schema, self._batches(rows)
+        if schema is None:  # a loader gives labels, not class indices
             batches = ((x, class_indices(y, classifier.classes)) for x, y, *_ in batches)
+        elif split != "holdout":
+            batches = through(self.network.backbone, sources.as_streamed(self.data, split, schema))
         return confusion(classifier.predict, batches, len(classifier.classes))
 
     def _say(self, text: str) -> None:

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from torchsvm.cli.config import DataSettings
-from torchsvm.data import Dataset, ReadOptions, Schema, read_data, read_training_data
+from torchsvm.data import Batch, Dataset, ReadOptions, Schema, read_data, read_training_data, stream
 
 FOLDS = 5
 MAX_FOLDED_ROWS = 20_000  # fewer rows are scored by folds, which leaves all of them to train on
@@ -55,6 +55,15 @@ def file_folds(data: DataSettings, seed: int) -> Iterator[tuple[Dataset, Dataset
         train, held_out, _ = _read(data, holdout=1 / FOLDS, seed=seed, fold=fold)
         if held_out is not None:
             yield train, held_out
+
+
+def as_streamed(data: DataSettings, split: str, schema: Schema) -> Iterator[Batch]:
+    """A split's files in the batches that ``test`` and ``predict`` use.
+
+    Rounding depends on a batch's shape, so other batches could turn a very close call.
+    """
+    options = {name: value for name, value in _options(data).items() if name != "cache_dir"}
+    return stream(getattr(data, split), schema, labels=True, **options)
 
 
 def from_datamodule(datamodule: LightningDataModule) -> Sources:

@@ -10,9 +10,10 @@ from torchsvm.data.store import Store, map_file
 _BLOCK = 1 << 18
 
 
-def holdout_counts(class_counts: np.ndarray, fraction: float) -> np.ndarray:
+def holdout_counts(class_counts: np.ndarray, fraction: float, fold: int = 0) -> np.ndarray:
     """How many rows of each class to hold out. Training keeps at least one."""
-    return np.minimum(np.round(fraction * class_counts).astype(np.int64), class_counts - 1)
+    start, stop = (np.round(edge * fraction * class_counts) for edge in (fold, fold + 1))
+    return np.minimum((stop - start).astype(np.int64), class_counts - 1)
 
 
 def split(
@@ -21,9 +22,12 @@ def split(
     counts: np.ndarray,
     held: np.ndarray,
     seed: int,
-    fold: int,
+    skipped: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The training rows and the held-out rows, given how many each class has and gives."""
+    """The training rows and the held-out rows, given how many each class has and gives.
+
+    Earlier folds have taken the share `skipped` of each class.
+    """
     rng = np.random.default_rng(seed)
     rows_left, held_left = counts.copy(), held.copy()
     root = store.folder.parent
@@ -40,7 +44,7 @@ def split(
             is_held = np.zeros(len(y), bool)
             for label in np.flatnonzero(quota):
                 shuffled = rng.permutation(here[label])
-                chosen = np.roll(shuffled, -fold * quota[label])[: quota[label]]
+                chosen = np.roll(shuffled, -round(skipped * here[label]))[: quota[label]]
                 is_held[by_class[firsts[label] + chosen]] = True
             rows_left -= here
             held_left -= quota

@@ -66,10 +66,10 @@ def read_training_data(
     counts = np.bincount(class_of_code, store.notes["label_counts"]).astype(np.int64)
     if max_holdout_rows is not None:
         holdout = min(holdout, max_holdout_rows / len(store))
-    held = holdout_counts(counts, holdout)
-    rows, held_rows = (
-        split(store, class_of_code, counts, held, seed, fold) if held.any() else (None, None)
-    )
+    held = holdout_counts(counts, holdout, fold)
+    rows = held_rows = None
+    if held.any():
+        rows, held_rows = split(store, class_of_code, counts, held, seed, fold * holdout)
     schema, encode, variance = learn(store, rows, scale, reading)
     train = StoredDataset(store, schema, rows, encode, class_of_code)
     train.class_counts = counts - held

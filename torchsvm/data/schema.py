@@ -107,7 +107,7 @@ class Schema:
 
         For a table, `raw` has a column for each of `inputs`: a number, NaN, or a category's index.
         """
-        source, category, fill, shift, scale = self._recipe
+        source, category, fill, shift, scale = self.recipe
         if isinstance(raw, sparse.csr_array):
             if len(scale):
                 raw.data /= scale[raw.indices]
@@ -124,7 +124,7 @@ class Schema:
         return np.ascontiguousarray(raw, np.float32)
 
     @cached_property
-    def _recipe(self) -> tuple[np.ndarray, ...]:
+    def recipe(self) -> tuple[np.ndarray, ...]:
         """For each feature: its raw column, its category's index or -1, fill, shift and scale."""
         steps = [
             (source, index if column.categories else -1, column.fill, column.shift, column.scale)

@@ -31,7 +31,7 @@ class Encoding(nn.Module):
 
     def __init__(self, schema: Schema, dtype: torch.dtype) -> None:
         super().__init__()
-        source, category, *numbers = map(torch.from_numpy, schema._recipe)
+        source, category, *numbers = map(torch.from_numpy, schema.recipe)
         self.source, self.category = source, category.to(dtype)
         self.fill, self.shift, self.scale = (values.to(dtype) for values in numbers)
         codes = Notation(ReadOptions(missing=schema.missing)).missing_numbers

@@ -29,28 +29,26 @@ def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: flo
     inverse, rho = _preconditioner(gram, rho * _inertia(batch, slope, rho))
     offset = torch.baddbmm(batch.coef, slope - rho * batch.coef, inverse)
     inverse *= rho.mT
-    # With many columns the product below is the step's main cost, and `product` does it faster.
+    # With many columns the product below is the step's main cost, so rounds are shorter and
+    # `product` does it.
     flipped = inverse.mT.contiguous() if slope.shape[1] >= MANY_COLUMNS else None
     point = batch.coef + slope / rho
     feasible = batch.project(point, rho)
-
-    def is_gentle(coef: Tensor) -> Tensor:
-        jolt, step = coef - smooth, smooth - batch.coef
-        shift = jolt @ gram
-        is_minor = total(shift * jolt) <= PROJECTION_SHARE * total(step @ gram * step)
-        return is_minor | (shift.abs().amax((1, 2), keepdim=True) <= slack)
-
     for _ in range(MAX_ROUNDS):
-        for _ in range(ITERATIONS):
+        for _ in range(ITERATIONS if flipped is None else ITERATIONS // 2):
             reflected = point.lerp(feasible, 2)
             if flipped is None:
                 smooth = torch.baddbmm(offset, reflected, inverse)
             else:
                 smooth = product(reflected, flipped).add_(offset)
             feasible = batch.project(point.add_(smooth - feasible, alpha=RELAXATION), rho)
-        if is_gentle(feasible).all():
+        jolt, step = feasible - smooth, smooth - batch.coef
+        shift = jolt @ gram
+        is_minor = total(shift * jolt) <= PROJECTION_SHARE * total(step @ gram * step)
+        is_gentle = is_minor | (shift.abs().amax((1, 2), keepdim=True) <= slack)
+        if is_gentle.all():
             return feasible
-    return torch.where(is_gentle(feasible), feasible, smooth)
+    return torch.where(is_gentle, feasible, smooth)
 
 
 def convexify(gram: Tensor, rho: Tensor) -> float:

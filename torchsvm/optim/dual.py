@@ -111,7 +111,7 @@ class DualDescent:
         )
 
     def step(self, batch: Tensor) -> None:
-        duals = self.near.map(lambda values: take(values, batch))
+        duals = self.near.at(batch)
         # The bias answers an imbalance at once, which is a constant added to the kernel.
         stiffness = self._stiffness(self.rho + self.kernel_size)
         gram = self.kernel.gram(batch).add_(stiffness)
@@ -225,7 +225,7 @@ class DualDescent:
             scores = self.tiles.expand(coef, centres, self._embedded(rows.gather(1, part)))
             put(duals.scores, part, scores)
             if may_skip:
-                move = duals.map(lambda values, part=part: take(values, part)).move(bias, rho)  # type: ignore[misc]
+                move = duals.at(part).move(bias, rho)
                 if not (_moves(move, rho, self.controls.tolerance) & stale.gather(1, part)).any():
                     break
 

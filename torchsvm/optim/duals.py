@@ -61,6 +61,10 @@ class Duals:
         }
         return replace(self, **changed)
 
+    def at(self, rows: Tensor) -> "Duals":
+        """A copy of ``(problems, k)`` rows."""
+        return self.map(lambda values: take(values, rows))
+
     def project(self, point: Tensor, rho: Tensor) -> Tensor:
         """The feasible ``c`` that minimises ``rho |c - point|^2 + ridge . c^2``."""
         shrink = None if self.ridge is None else rho / (rho + self.ridge)

@@ -23,7 +23,7 @@ class IndexedTiles(Tiles):
         self.gram = None
         if x.shape[0] ** 2 * like.element_size() <= memory / 2:
             self.gram = like.new_empty(x.shape[0], x.shape[0])
-            height = max(LINES, self.size // x.shape[0] // 2)
+            height = 2 * LINES
             for start in range(0, x.shape[0], height):
                 band = self.sparse.tile(x[start : start + height], x[start:])
                 self.gram[start : start + height, start:] = band
@@ -35,9 +35,8 @@ class IndexedTiles(Tiles):
             pairs = zip(*numbers, strict=True)
             return torch.stack([self.sparse.tile(self.x[a], self.x[b]) for a, b in pairs])
         if len(rows) == 1:
-            return self.gram.index_select(0, centres.flatten()).index_select(1, rows.flatten())[
-                None
-            ]
+            lines = self.gram.index_select(0, centres.flatten())
+            return lines.index_select(1, rows.flatten())[None]
         return self.gram[centres, rows.mT]
 
     def expand(self, coef: Tensor, centres: Tensor, rows: Tensor) -> Tensor:

@@ -53,7 +53,8 @@ class ResidentDataset(Dataset):
 
     def take(self, indices: np.ndarray) -> Batch:
         rows = to_device(np.ascontiguousarray(indices), self.device)
-        return Batch(*(part[rows] for part in self.parts))
+        tensors: list[Any] = [part[rows] for part in self.parts]
+        return Batch(*tensors)
 
 
 def resident_if_it_fits(data: Dataset, device: torch.device) -> Dataset:
