@@ -51,18 +51,18 @@ def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: flo
     return torch.where(is_gentle, feasible, smooth)
 
 
-def convexify(gram: Tensor, rho: Tensor) -> float:
+def convexify(gram: Tensor, rho: Tensor) -> bool:
     """Take the negative eigenvalues out of an indefinite Gram matrix, unless ``rho`` dwarfs them.
 
     That only shortens the step, so the solver still stops where the true gradient says. The result
-    is the size of the most negative one, in units of ``rho``.
+    tells whether it was needed.
     """
     failed = _invert_factor(_damped(gram, rho / 4), torch.zeros_like(gram))
     if not (failed.any() and gram.isfinite().all()):
-        return 0.0
+        return False
     values, vectors = torch.linalg.eigh(gram[failed])
     gram[failed] = (vectors * values.clamp_min(0)[:, None]) @ vectors.mT
-    return float((-values[:, 0] / rho[failed].flatten()).max())
+    return True
 
 
 def _inertia(batch: Duals, slope: Tensor, rho: Tensor) -> Tensor | float:

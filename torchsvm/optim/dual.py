@@ -61,7 +61,7 @@ class DualDescent:
     error: Tensor
 
     SAVED = ("bias", "last_bias", "unfinished", "open", "active", "in_pass", "unseen_scores")
-    COUNTERS = ("seen", "batch_size", "steps", "pass_steps", "effort", "concavity")
+    COUNTERS = ("seen", "batch_size", "steps", "pass_steps", "effort", "has_local_optima")
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class DualDescent:
         self.unseen_scores = duals.scores[..., :0]  # of the last rows, before they were trained on
         self.last_bias = bias.clone()  # at the start of the pass
         self.seen = self.steps = self.pass_steps = self.effort = 0
-        self.concavity = 0.0
+        self.has_local_optima = False
         some = embedded[rows[:1, :32]]
         self.kernel_size = float(tiles.tile(tiles.as_centres(some), some).abs().amax(2).mean()) or 1
         largest_coef = float((duals.upper - duals.lower).amin(1).max()) or 1
@@ -116,7 +116,7 @@ class DualDescent:
         stiffness = self._stiffness(self.rho + self.kernel_size)
         gram = self.kernel.gram(batch).add_(stiffness)
         if not self.tiles.is_definite:
-            self.concavity = max(self.concavity, convexify(gram, self.rho))
+            self.has_local_optima |= convexify(gram, self.rho)
         bias = self.near_bias + stiffness * self._imbalance()
         coef = batch_step(duals, gram, bias, self.rho, self.controls.tolerance / 20)
         put(self.near.coef, batch, coef)

@@ -18,7 +18,6 @@ from torchsvm.optim.training_tiles import training_tiles
 STACK_VALUES = {"cpu": 1 << 23, "gpu": 1 << 28}  # row values in one stack of class pairs
 MAX_STACKED_ROWS = 4096  # on a CPU, a larger pair fills the cores by itself
 KEPT_MARGINS = 20_000
-MAX_CONCAVITY = 4.0  # beyond it, where an indefinite kernel ends up depends on the path
 
 
 class ExpansionSolver:
@@ -96,7 +95,7 @@ class ExpansionSolver:
         self.steps += 1
         if descent.done or descent.is_exhausted:
             self.unsettled += len(descent.unfinished)
-            self.has_local_optima |= descent.concavity > MAX_CONCAVITY
+            self.has_local_optima |= descent.has_local_optima
             self._collect()
             self.margins = torch.cat([self.margins, descent.unseen_margins()[:: self.thinning]])
             self.finished += 1
