@@ -131,6 +131,15 @@ def test_resuming_something_else_is_refused(change, capsys):
 
 
 @pytest.mark.usefixtures("files")
+def test_a_truncated_checkpoint_is_refused(capsys):
+    main(fit("run", "--trainer.max_steps 2"))
+    os.truncate("run/checkpoint.ckpt", 500)
+    with pytest.raises(SystemExit):
+        main(fit("run", "--resume"))
+    assert "checkpoint.ckpt is truncated" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("files")
 def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch, capsys):
     main(fit("run", "--trainer.max_steps 2"))
     replace = os.replace

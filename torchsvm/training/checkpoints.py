@@ -1,6 +1,7 @@
 """Checkpoints that survive a kill, a full disk, SIGTERM and Ctrl-C."""
 
 import io
+import pickle
 import signal
 import time
 from pathlib import Path
@@ -27,6 +28,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         torch.save(checkpoint, buffer)
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(Path(path), buffer.getbuffer())
+
+    def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
+        try:
+            return super().load_checkpoint(path, *arguments, **options)
+        except (RuntimeError, EOFError, pickle.UnpicklingError):
+            raise ValueError(f"{path} is truncated or damaged; delete it to start again") from None
 
 
 class Checkpoints(Callback):
