@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from torchsvm.classifier import Classifier
 from torchsvm.data import ArrayDataset, Dataset
+from torchsvm.functional.products import scipy_rows
 from torchsvm.model_file import load_model, save_model
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.settings import Settings
@@ -358,10 +359,7 @@ def _host(values: Any) -> Any:
     if not isinstance(values, Tensor):
         return values
     if values.layout != torch.strided:
-        entries = values.detach().cpu().to_sparse_coo().coalesce()
-        return sparse.csr_array(
-            (entries.values().numpy(), entries.indices().numpy()), entries.shape
-        )
+        return scipy_rows(values)
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 

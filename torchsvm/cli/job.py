@@ -209,10 +209,15 @@ class Job:
         return extract(backbone or torch.nn.Identity(), rows)
 
     def _confusion(self, classifier: Classifier, split: str, rows: Any) -> torch.Tensor:
-        schema, batches = self.sources.schema, self._batches(rows)
+        schema = self.sources.schema
+        batches: Iterable[Any]
         if schema is None:  # a loader gives labels, not class indices
-            batches = ((x, class_indices(y, classifier.classes)) for x, y, *_ in batches)
-        elif split != "holdout":
+            batches = (
+                (x, class_indices(y, classifier.classes)) for x, y, *_ in self._batches(rows)
+            )
+        elif split == "holdout":
+            batches = self._batches(rows)
+        else:
             batches = through(self.network.backbone, sources.as_streamed(self.data, split, schema))
         return confusion(classifier.predict, batches, len(classifier.classes))
 

@@ -120,6 +120,14 @@ def dense_like(x: Any, like: Tensor) -> Tensor:
     return tensor_like(x.toarray() if hasattr(x, "indptr") else x, like)
 
 
+def scipy_rows(tensor: Tensor) -> csr_array:
+    """A sparse tensor, of any layout, as SciPy rows."""
+    from scipy.sparse import csr_array
+
+    entries = tensor.detach().cpu().to_sparse_coo().coalesce()
+    return csr_array((entries.values().numpy(), entries.indices().numpy()), entries.shape)
+
+
 def chunks(x: Rows, size: int) -> list[Rows]:
     """Consecutive runs of at most `size` rows."""
     if x.shape[-2] <= size:

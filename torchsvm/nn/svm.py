@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from torchsvm.functional.products import Rows, tensor_like, times
+from torchsvm.functional.products import Rows, scipy_rows, tensor_like, times
 from torchsvm.functional.strategies import Strategy, class_pairs, pair_columns
 from torchsvm.nn.features import check_width
 from torchsvm.nn.head import class_scores
@@ -26,12 +26,7 @@ class KernelBasis(nn.Module):
 
     def rows(self) -> Rows:
         """The centres, as SciPy rows if they are sparse."""
-        if not self.centres.is_sparse:
-            return self.centres
-        from scipy.sparse import csr_array
-
-        entries = self.centres.coalesce().cpu()
-        return csr_array((entries.values().numpy(), entries.indices().numpy()), entries.shape)
+        return scipy_rows(self.centres) if self.centres.is_sparse else self.centres
 
 
 def as_centres(rows: Rows, like: Tensor) -> Tensor:

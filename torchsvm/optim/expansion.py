@@ -87,8 +87,6 @@ class ExpansionSolver:
         return self.order[:0] if self.done or self.descent.done else self.descent.choose_batch()
 
     def step(self, batch: Tensor) -> None:
-        if self.done:
-            return
         descent = self.descent
         if not descent.done:
             descent.step(batch)

@@ -202,9 +202,8 @@ class SVMModule(LightningModule):
                 x, y, weight = batch
                 weight = self.by_class[y] if weight is None else self.by_class[y] * weight
                 solver.step(x, y, weight.to(solver.signs))
-            elif (
-                self.trainer.is_global_zero
-            ):  # exact steps build on each other, so one rank takes them
+            elif self.trainer.is_global_zero:
+                # Exact steps build on each other, so one rank takes them all.
                 solver.step(batch)
 
     def _should_stop(self) -> bool:
