@@ -1,6 +1,7 @@
 """The head and loss under the rest of torch: precision, compilers, exporters, copies and DDP."""
 
 import copy
+import gc
 import subprocess
 import sys
 
@@ -121,6 +122,10 @@ def train_one_rank(rank, folder):
             network.eval()(x)
         states[name] = model.state_dict()
     torch.save(states, f"{folder}/{rank}.pt")
+    # While DDP holds the group, gloo's threads outlive it, and can abort the exiting process.
+    del network
+    gc.collect()
+    distributed.barrier()
     distributed.destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """One training run, from a parsed config to a finished run folder."""
 
+import gc
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -156,6 +157,9 @@ class Job:
         except SIGTERMException:  # before the first step; Lightning would exit with 0
             raise SystemExit(143) from None
         if torch.distributed.is_available() and torch.distributed.is_initialized():
+            # While DDP holds the group, gloo's threads outlive it, and can abort the exit.
+            gc.collect()
+            self.trainer.strategy.barrier()
             torch.distributed.destroy_process_group()
         if not self.is_end_to_end:
             return module.classifier
