@@ -145,6 +145,23 @@ def test_a_strongly_indefinite_kernel_trains():
     assert svc.score(x, y) > svm.SVC(**options).fit(x, y).score(x, y) - 0.05
 
 
+def test_pairs_of_unequal_size_keep_their_own_coefficients():
+    """Side by side, the smaller pairs are padded. A large C makes any weight on padding show."""
+    x, y = overlapping(400, 6)
+    rng = np.random.default_rng(0)
+    y = np.where(rng.random(400) < 0.7, rng.choice(6, 400, p=np.arange(3, 9) / 33), y)
+    options = {"kernel": "linear", "C": 100, "decision_function_shape": "ovo"}
+    expected = svm.SVC(**options).fit(x, y).decision_function(x)
+    assert np.abs(SVC(**options).fit(x, y).decision_function(x) - expected).mean() < 0.05
+
+
+def test_few_rows_are_solved_closely_by_default():
+    x, y = overlapping(120, 3)
+    options = {"kernel": "poly", "C": 100, "decision_function_shape": "ovo"}
+    expected = svm.SVC(tol=1e-6, **options).fit(x, y).decision_function(x)
+    assert np.abs(SVC(**options).fit(x, y).decision_function(x) - expected).mean() < 0.01
+
+
 def test_a_tiny_c_puts_the_bias_midway():
     x = np.random.default_rng(0).normal(size=(400, 2)) + np.repeat([[0, 0], [3, 3]], 200, 0)
     y = np.repeat([0, 1], 200)

@@ -1,5 +1,9 @@
 """Each fast path against its plain reference."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -11,14 +15,22 @@ from scipy import optimize, sparse
 import torchsvm
 from torchsvm.data import ArrayDataset
 from torchsvm.functional import hinge_losses
-from torchsvm.functional.products import full_precision, product, sparse_product, times
+from torchsvm.functional.products import (
+    full_precision,
+    has_integer_product,
+    product,
+    sparse_product,
+    times,
+)
 from torchsvm.functional.strategies import STRATEGIES
 from torchsvm.nn.scorer import Scorer
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.nn.tiles import kernel_tiles
-from torchsvm.optim.batch_step import _preconditioner
+from torchsvm.optim.batch_step import momentum_step
 from torchsvm.optim.duals import Duals
+from torchsvm.optim.grid_tiles import grid_tiles
 from torchsvm.optim.objective import Objective
+from torchsvm.optim.splitting import _preconditioner, splitting_step
 from torchsvm.training.transfer import ResidentDataset
 
 KERNELS = [
@@ -36,6 +48,12 @@ def test_product(stack, rows, device):
     a, b = torch.randn(*stack, rows, 40, device=device), torch.randn(*stack, 300, 40, device=device)
     expected = (a.double() @ b.double().mT).clamp(-3, 2).float()
     torch.testing.assert_close(product(a, b, clamp=(-3.0, 2.0)), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+def test_product_with_a_transposed_matrix(rows):
+    a, b = torch.randn(rows, 1024), torch.randn(1024, 512)
+    torch.testing.assert_close(product(a, b.T), a @ b, atol=1e-3, rtol=0)
 
 
 def test_sparse_products(device):
@@ -56,6 +74,68 @@ def test_tiles_match_the_kernel(kernel, is_sparse):
     tiles.size = 1 << 14
     result = tiles.expand(coef, tiles.as_centres(tiles.embed(z)), tiles.embed(x))
     torch.testing.assert_close(result, coef @ kernel(z, x), atol=1e-3, rtol=1e-4)
+
+
+needs_integers = pytest.mark.skipif(
+    not has_integer_product(torch.device("cpu")), reason="this CPU has no fast int8 product"
+)
+
+
+@needs_integers
+@pytest.mark.parametrize("width", [64, 131])
+@pytest.mark.parametrize(("steps", "low", "high"), [(1, 0, 1), (255, 0, 1), (16, -3, 5)])
+def test_grid_tiles_match_the_kernel(steps, low, high, width):
+    levels = np.random.default_rng(0).integers(steps + 1, size=(300, width))
+    levels[0], levels[1] = 0, steps  # the farthest two rows can be
+    x = (low + levels * (high - low) / steps).astype(np.float32)
+    kernel = torchsvm.RBFKernel(float(1 / (width * x.var())))
+    tiles, rows = grid_tiles(kernel, x, torch.zeros(1))
+    expected = kernel.double()(*[torch.from_numpy(x).double()] * 2).float()
+    torch.testing.assert_close(tiles.tile(tiles.as_centres(rows), rows), expected)
+    stack = rows.unflatten(0, (3, 100))
+    torch.testing.assert_close(tiles.tile(stack, tiles.as_centres(stack))[2], expected[200:, 200:])
+
+
+@pytest.mark.parametrize("stray", [0.5, 0.999, 300.0])
+def test_one_value_off_the_grid_keeps_floats(stray):
+    x = np.random.default_rng(0).integers(2, size=(9000, 64)).astype(np.float32)
+    x[8998, 3] = stray  # in a row that the first look leaves out
+    assert grid_tiles(torchsvm.RBFKernel(0.1), x, torch.zeros(1)) is None
+
+
+@needs_integers
+def test_saturating_integer_products_are_not_used():
+    code = (
+        "import torch; from torchsvm.functional.products import has_integer_product; "
+        "assert not has_integer_product(torch.device('cpu'))"
+    )
+    capped = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    assert subprocess.run([sys.executable, "-c", code], env=capped).returncode == 0
+
+
+@pytest.mark.parametrize("squared", [False, True])
+@pytest.mark.parametrize("method", ["momentum", "splitting"])
+def test_steps_reach_the_batchs_optimum(method, squared, device):
+    x = torch.randn(40, 3, dtype=torch.float64)
+    signs, gram = (x[:, 0] + torch.randn(40)).sign(), torch.exp(-torch.cdist(x, x).square())
+    ridge = squared * 0.25 * np.eye(40)
+    hessian, limit = gram.numpy() + ridge, np.inf if squared else 2
+    expected = optimize.minimize(
+        lambda c: (c @ hessian @ c / 2 - signs.numpy() @ c, hessian @ c - signs.numpy()),
+        np.zeros(40),
+        jac=True,
+        bounds=[(0, limit) if sign > 0 else (-limit, 0) for sign in signs],
+        tol=1e-14,
+    ).x
+    gram, signs = gram[None].to(device), signs.view(1, 1, -1).to(device)
+    batch = Duals.at_zero(Objective("ovo", 2, 2.0, squared), signs, torch.full_like(signs, 2))
+    for _ in range(10):
+        slope = signs - batch.coef @ gram
+        if method == "momentum":
+            batch.coef = momentum_step(batch, gram.clone(), slope, gram.sum(1, keepdim=True), 100)
+        else:
+            batch.coef = splitting_step(batch, gram, slope, gram.new_ones(1, 1, 1), 1e-6)
+    np.testing.assert_allclose(batch.coef.flatten().cpu(), expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 5000])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
 Rows: TypeAlias = "Tensor | csr_array"  # sparse rows stay on the host, as SciPy holds them
 
 ONEDNN_MIN_WORK = 1 << 21  # multiply-adds; below this its call overhead outweighs its speed
-ONEDNN_COMPILE_WORK = 1 << 27  # repays compiling for a shape that may never come again
+ONEDNN_COMPILE_WORK = 1 << 24  # repays compiling for a shape that may never come again
 ROUND_ROWS = 32
+CACHE_LINE = 64
 SPARSE_SLOWDOWN = 1500  # the cost of a sparse multiply-add, in dense ones
 
 
@@ -45,6 +47,15 @@ def keep_tiles_in_the_heap() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
+def large_empty(*shape: int, like: Tensor) -> Tensor:
+    """As `Tensor.new_empty`. NumPy asks Linux for huge pages, which fill several times faster."""
+    if not like.is_cpu:
+        return like.new_empty(shape)
+    raw = np.empty(math.prod(shape) * like.element_size() + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE  # MKL's rounding depends on the alignment
+    return torch.from_numpy(raw[start:][: len(raw) - CACHE_LINE]).view(like.dtype).view(shape)
+
+
 def product(a: Tensor, b: Tensor, clamp: tuple[float, float] | None = None) -> Tensor:
     """``a @ b.mT`` for two matrices or two stacks of them, clamped if asked.
 
@@ -54,10 +65,18 @@ def product(a: Tensor, b: Tensor, clamp: tuple[float, float] | None = None) -> T
     if _suits_onednn(a, b):
         # Two to three times MKL's speed on AMD, and the clamp comes free.
         fused = ("none", []) if clamp is None else ("hardtanh", list(clamp))
-        weight = b.reshape(b.shape[-2:]).contiguous()
+        weight = b.reshape(b.shape[-2:])
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(a, weight, None, *fused, "")
     result = a @ b.mT
     return result if clamp is None else result.clamp_(*clamp)
+
+
+def affine(x: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
+    """``x @ matrix + offset`` for stacks. Few rows take a single call, for use in tight loops."""
+    if x.shape[1] < 8:
+        return torch.baddbmm(offset, x, matrix)
+    return product(x, matrix.mT).add_(offset)
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
@@ -72,9 +91,33 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
         and a.dtype == torch.float32
         and (b.ndim == 2 or len(b) == 1)
         and b.shape[-2] >= 8
-        and torch.backends.mkldnn.is_available()
-        and bool(torch.backends.mkldnn.enabled)
+        and (b.stride(-1) == 1 or a.shape[-2] >= 8)
+        and _has_onednn()
     )
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+def has_integer_product(device: torch.device) -> bool:
+    """Whether `integer_product` is fast and exact. It needs oneDNN and the VNNI instructions."""
+    if not (device.type == "cpu" and _has_onednn()):
+        return False
+    # A CPU may have them and oneDNN be told not to use them. Then its sums silently saturate.
+    probe = torch.full((32, 64), 127, dtype=torch.int8, device=device)
+    is_exact = (integer_product(probe, probe) == 64 * 127**2).all()
+    return bool(torch.cpu.get_capabilities().get("avx512_vnni") and is_exact)
+
+
+def integer_product(a: Tensor, b: Tensor) -> Tensor:
+    """The exact int32 ``a @ b.mT``, for two int8 matrices or two stacks of them."""
+    if a.ndim == 2:
+        return torch._int_mm(a, b.T)
+    dots = a.new_empty(*a.shape[:2], b.shape[1], dtype=torch.int32)
+    for left, right, out in zip(a, b, dots, strict=True):
+        torch._int_mm(left, right.T, out=out)
+    return dots
 
 
 def times(x: Rows, matrix: Tensor) -> Tensor:

@@ -37,7 +37,11 @@ def as_centres(rows: Rows, like: Tensor) -> Tensor:
     positions = torch.stack([torch.from_numpy(axis).long() for axis in entries.coords])
     values = tensor_like(entries.data, like)
     return torch.sparse_coo_tensor(
-        positions.to(like.device), values, rows.shape, check_invariants=True
+        positions.to(like.device),
+        values,
+        rows.shape,
+        check_invariants=True,
+        is_coalesced=bool(rows.has_canonical_format),
     ).coalesce()
 
 

@@ -16,6 +16,7 @@ from torchsvm.functional.products import (
     chunks,
     dense_like,
     keep_tiles_in_the_heap,
+    large_empty,
     product,
     sparse_product,
     tensor_like,
@@ -31,6 +32,7 @@ from torchsvm.nn.kernels import (
 DOT_KERNELS = (LinearKernel, PolynomialKernel, SigmoidKernel)
 SMALLEST_EXPONENT = -60.0  # keeps kernel values, and products of them, clear of subnormals
 CPU_TILE, GPU_TILE = 1 << 20, 1 << 27  # values
+LONE_WORK = 1 << 23  # multiply-adds
 BAND = 1024  # centres in a tile
 MAX_FILLED_WIDTH = 1 << 16
 
@@ -67,19 +69,24 @@ class Tiles:
     def expand(self, coef: Tensor, centres: Any, rows: Any) -> Tensor:
         """``coef @ tile(centres, rows)``, without ever holding the whole tile."""
         count, length = centres.shape[-2], rows.shape[-2]
+        # Partial results kept between the tiles would fragment the heap, so they go straight here.
+        sums = coef.new_zeros(*coef.shape[:-1], length)
         if not count or not length:
-            return coef.new_zeros(*coef.shape[:-1], length)
-        stack = max(1, self.size // (count * length))
-        if coef.ndim == 3 and len(coef) > stack:
-            parts = zip(coef.split(stack), centres.split(stack), rows.split(stack), strict=True)
-            return torch.cat([self.expand(*part) for part in parts])
+            return sums
         height = min(count, max(BAND, self.size // length // BAND * BAND))
-        bands = list(zip(coef.split(height, -1), chunks(centres, height), strict=True))
-        sums = []
-        for chunk in chunks(rows, 1 << (self.size // height).bit_length() - 1):
-            terms = (self._weighted_sum(weights, band, chunk) for weights, band in bands)
-            sums.append(sum(terms, start=next(terms)))
-        return sums[0] if len(sums) == 1 else torch.cat(sums, -1)
+        width = 1 << (self.size // height).bit_length() - 1
+        stacks: Any = [(sums, coef, centres, rows)]
+        if coef.ndim == 3:
+            # Only a single matrix gets the fastest product, which large ones repay.
+            is_large = count * length * rows.shape[-1] >= LONE_WORK and coef.is_cpu
+            depth = 1 if is_large else max(1, self.size // (count * length))
+            stacks = zip(*(part.split(depth) for part in stacks[0]), strict=True)
+        for totals, weights, bases, points in stacks:
+            bands = list(zip(weights.split(height, -1), chunks(bases, height), strict=True))
+            for total, chunk in zip(totals.split(width, -1), chunks(points, width), strict=True):
+                for band in bands:
+                    total += self._weighted_sum(*band, chunk)
+        return sums
 
     def _weighted_sum(self, coef: Tensor, centres: Any, rows: Any) -> Tensor:
         if coef.ndim == 3 and len(coef) > 1:
@@ -114,7 +121,7 @@ class RBFTiles(Tiles):
 
     def embed(self, x: Any) -> Tensor:
         x = dense_like(x, self.origin)
-        embedded = x.new_empty(len(x), x.shape[1] + 2)
+        embedded = large_empty(len(x), x.shape[1] + 2, like=x)
         scaled = torch.sub(x, self.origin, out=embedded[:, :-2]).mul_(self.scale)
         embedded[:, -2] = torch.linalg.vector_norm(scaled, dim=1).square_().mul_(-0.5)
         embedded[:, -1] = 1

@@ -28,7 +28,7 @@ def choose_batch(
     priority = up.sub_(down).sum(1).add_(1e-12).div_(noise)
     kept = max(1, size // 2)
     if free.sum(1).max() > kept:
-        closeness = noise
+        closeness = priority
         if kernel.tiles.falls_with_distance:
             closeness = kernel.against_all(priority.argmax(1, keepdim=True))[:, 0]
             closeness = closeness.mul_(1 + 1e-3 * noise)  # separates ties

@@ -1,118 +1,47 @@
 """One step of the dual solver: move a minibatch's coefficients, all others held fixed.
 
-A plain projected gradient step would be tiny, because kernel matrices have a few huge
-eigenvalues. So the gradient is preconditioned by ``(K + rho I)^-1`` on the batch's own Gram matrix,
-alternating with projection (Douglas-Rachford splitting). That is stable for any ``rho``.
+A single projected gradient step would be tiny, because kernel matrices have a few huge
+eigenvalues. So a step is many of them, with momentum, on the batch's own Gram matrix. Where even
+that would take too many, the matrix is factorised instead.
 """
 
-import torch
+import math
+
 from torch import Tensor
 
-from torchsvm.functional.products import product
-from torchsvm.optim.duals import Duals, total
+from torchsvm.functional.products import affine
+from torchsvm.optim.duals import Duals
+from torchsvm.optim.splitting import splitting_step
 
-ITERATIONS, MAX_ROUNDS = 20, 4
-RELAXATION = 1.7
-PROJECTION_SHARE = 0.05  # of the step's effect on the model, that the last projection may add
-LEAF, MANY_COLUMNS = 64, 16
-INERTIA, MAX_INERTIA = 3.0, 1e3
+LEAST_ITERATIONS, ITERATIONS_PER_ROOT = 8, 6.0  # root of the batch's condition number
+SPLITTING_ITERATIONS, FACTORISING_ITERATIONS = 25, 150  # what `splitting_step` costs, in ours
+CURVATURE_SHARE = 0.8  # momentum is stable down to three quarters of the true curvature
 
 
 def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: float) -> Tensor:
-    """New coefficients for `batch`.
-
-    They are projected onto their bounds, which leaves exact zeros, unless that would jolt the
-    scores: by more than `slack`, and by more than a small share of the step itself. Then they stay
-    just outside, and a later step brings them in.
-    """
+    """New coefficients for `batch`. It uses up `gram`. See `splitting_step` for `slack`."""
     slope = batch.target - batch.scores - bias
-    inverse, rho = _preconditioner(gram, rho * _inertia(batch, slope, rho))
-    offset = torch.baddbmm(batch.coef, slope - rho * batch.coef, inverse)
-    inverse *= rho.mT
-    # With many columns the product below is the step's main cost, so rounds are shorter and
-    # `product` does it.
-    flipped = inverse.mT.contiguous() if slope.shape[1] >= MANY_COLUMNS else None
-    point = batch.coef + slope / rho
-    feasible = batch.project(point, rho)
-    for _ in range(MAX_ROUNDS):
-        for _ in range(ITERATIONS if flipped is None else ITERATIONS // 2):
-            reflected = point.lerp(feasible, 2)
-            if flipped is None:
-                smooth = torch.baddbmm(offset, reflected, inverse)
-            else:
-                smooth = product(reflected, flipped).add_(offset)
-            feasible = batch.project(point.add_(smooth - feasible, alpha=RELAXATION), rho)
-        jolt, step = feasible - smooth, smooth - batch.coef
-        shift = jolt @ gram
-        is_minor = total(shift * jolt) <= PROJECTION_SHARE * total(step @ gram * step)
-        is_gentle = is_minor | (shift.abs().amax((1, 2), keepdim=True) <= slack)
-        if is_gentle.all():
-            return feasible
-    return torch.where(is_gentle, feasible, smooth)
+    # By Gershgorin's theorem, the diagonal matrix of these sums is at least `gram`.
+    curvature = gram.abs().sum(2)[:, None].mul_(CURVATURE_SHARE)
+    # No direction matters that is flatter than `rho`, and the flattest is under the diagonal.
+    flattest = rho.minimum(gram.diagonal(dim1=1, dim2=2).abs().mean())
+    condition = float((curvature / flattest).mean())
+    iterations = LEAST_ITERATIONS + ITERATIONS_PER_ROOT * math.sqrt(condition)
+    share = 0 if batch.sums_to_zero else 1 / math.sqrt(slope.shape[1])
+    if iterations <= SPLITTING_ITERATIONS + FACTORISING_ITERATIONS * share:
+        return momentum_step(batch, gram, slope, curvature.maximum(rho / 100), int(iterations))
+    return splitting_step(batch, gram, slope, rho, slack)
 
 
-def convexify(gram: Tensor, rho: Tensor) -> bool:
-    """Take the negative eigenvalues out of an indefinite Gram matrix, unless ``rho`` dwarfs them.
-
-    That only shortens the step, so the solver still stops where the true gradient says. The result
-    tells whether it was needed.
-    """
-    failed = _invert_factor(_damped(gram, rho / 4), torch.zeros_like(gram))
-    if not (failed.any() and gram.isfinite().all()):
-        return False
-    values, vectors = torch.linalg.eigh(gram[failed])
-    gram[failed] = (vectors * values.clamp_min(0)[:, None]) @ vectors.mT
-    return True
-
-
-def _inertia(batch: Duals, slope: Tensor, rho: Tensor) -> Tensor | float:
-    """A factor on each row's ``rho``: large for rows held against a bound by more than any error.
-
-    Such rows will not move, and telling the preconditioner so saves it many iterations.
-    """
-    if batch.sums_to_zero:
-        return 1.0
-    point = batch.coef + slope / rho
-    feasible = batch.project(point, rho)
-    is_held = (feasible == batch.lower) | (feasible == batch.upper)
-    held = ((point - feasible).abs_() * is_held).amin(1, keepdim=True)
-    error = (feasible - batch.coef).abs_().amax((1, 2), keepdim=True)
-    return (INERTIA * held / (error + 1e-30)).square_().add_(1).clamp_max_(MAX_INERTIA)
-
-
-def _damped(gram: Tensor, rho: Tensor) -> Tensor:
-    damped = gram.clone()
-    damped.diagonal(dim1=1, dim2=2).add_(rho[:, 0])
-    return damped
-
-
-def _preconditioner(gram: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
-    """``(gram + rho I)^-1``, with ``rho`` raised until that is positive definite."""
-    while True:
-        root = torch.zeros_like(gram)
-        failed = _invert_factor(_damped(gram, rho), root)
-        if not failed.any():
-            return product(root, root), rho
-        if not (gram.isfinite().all() and rho.isfinite().all() and rho.all()):
-            raise ValueError("the kernel's values overflow or are NaN: scale the features")
-        rho = torch.where(failed[:, None, None], 4 * rho, rho)
-
-
-def _invert_factor(matrix: Tensor, root: Tensor) -> Tensor:
-    """Fill `root` so that ``root @ root.mT`` inverts `matrix`. Tells which have no such root.
-
-    This is Cholesky by halves, in matrix products. At these sizes LAPACK's own inverse is slower,
-    and its threads stall a hundredfold when another program wants a core.
-    """
-    size = matrix.shape[1]
-    if size <= LEAF or not matrix.is_cpu:
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        identity = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
-        root.copy_(torch.linalg.solve_triangular(factor, identity, upper=False).mT)
-        return failed > 0
-    a, b = slice(size // 2), slice(size // 2, size)
-    failed = _invert_factor(matrix[:, a, a], root[:, a, a])
-    below = matrix[:, b, a] @ root[:, a, a]
-    failed |= _invert_factor(matrix[:, b, b].baddbmm(below, below.mT, alpha=-1), root[:, b, b])
-    root[:, a, b] = (root[:, a, a] @ below.mT @ root[:, b, b]).neg_()
-    return failed
+def momentum_step(
+    batch: Duals, gram: Tensor, slope: Tensor, curvature: Tensor, iterations: int
+) -> Tensor:
+    """Nesterov's accelerated projected gradient, with a step size for each row."""
+    descend = gram.div_(-curvature)
+    descend.diagonal(dim1=1, dim2=2).add_(1)
+    coef = ahead = batch.coef
+    offset = coef + slope / curvature - coef @ descend
+    for done in range(iterations):
+        last, coef = coef, batch.project(affine(ahead, descend, offset), curvature)
+        ahead = last.lerp(coef, 1 + done / (done + 1))
+    return coef

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from torchsvm.nn.tiles import Tiles
 from torchsvm.optim.batch_choice import choose_batch, first_batch_size, larger_batch_size
-from torchsvm.optim.batch_step import batch_step, convexify
+from torchsvm.optim.batch_step import batch_step
 from torchsvm.optim.duals import Duals, positions, put, take, total
 from torchsvm.optim.objective import rival_margins
 from torchsvm.optim.pass_kernel import PassKernel
+from torchsvm.optim.splitting import convexify
 
 GROWTH = 4  # of the sample, from pass to pass
 SAMPLE_TOLERANCE = 0.3  # good enough to screen by
@@ -25,20 +26,24 @@ SCREEN = 0.3  # rows this close to the margin stay in a pass
 RECHECK_SLACK = 1.25  # on the tolerance, so that a few stragglers do not cost another pass
 THOROUGH_BELOW = 0.02  # a tolerance for which every screened row is looked at again
 DAMPING = 2.0  # rho, in units of one over the typical coefficient
-BIAS_STIFFNESS = 0.3
+BIAS_STIFFNESS = 0.02, 0.07  # shares of rho and of the kernel's size
+STIFF_ROWS = 192
+IMBALANCE_COST = 0.075  # what a nonzero sum of coefficients counts for in the error
 PATIENCE = 12  # epochs of a pass, after which its batches double
 MAX_EPOCHS = 200
 RESCORE_ROWS = 2048
+STEP_WORK = 3e6  # a step's fixed cost, in kernel values
 
 
 @dataclass(frozen=True)
 class Controls:
-    """How to descend."""
+    """How to descend. `spare_work` may go into a closer solution than `tolerance` asks for."""
 
     has_bias: bool
     tolerance: float
     batch_size: int | None
     seed: int
+    spare_work: float
 
 
 class DualDescent:
@@ -103,6 +108,16 @@ class DualDescent:
     def is_exhausted(self) -> bool:
         return self.effort > MAX_EPOCHS * max(self.size, 1000)
 
+    @property
+    def tolerance(self) -> float:
+        """Few rows leave few errors to cancel, and cost little to settle further. So this starts at
+        a hundredth of what was asked for, and rises to that as the spare work is used up.
+        """
+        rows = min(self.effort, self.steps * self.size)
+        values = self.duals.coef.numel() * (1 + 10 * min(1, self.batch_size / self.size))
+        used = (self.steps * STEP_WORK + rows * values) / self.controls.spare_work
+        return self.controls.tolerance * min(max(used, 0.1), 1) ** 2
+
     def choose_batch(self) -> Tensor:
         """``(open problems, batch size)`` positions in the pass."""
         self.generator.manual_seed(self.controls.seed + self.steps)
@@ -113,12 +128,12 @@ class DualDescent:
     def step(self, batch: Tensor) -> None:
         duals = self.near.at(batch)
         # The bias answers an imbalance at once, which is a constant added to the kernel.
-        stiffness = self._stiffness(self.rho + self.kernel_size)
+        stiffness = self._stiffness(batch.shape[1])
         gram = self.kernel.gram(batch).add_(stiffness)
         if not self.tiles.is_definite:
             self.has_local_optima |= convexify(gram, self.rho)
         bias = self.near_bias + stiffness * self._imbalance()
-        coef = batch_step(duals, gram, bias, self.rho, self.controls.tolerance / 20)
+        coef = batch_step(duals, gram, bias, self.rho, self.tolerance / 20)
         put(self.near.coef, batch, coef)
         self.near.scores += self.kernel.effect(coef - duals.coef, batch)
         self.near_bias = self.near_bias + stiffness * self._imbalance()
@@ -161,7 +176,7 @@ class DualDescent:
         """Drop settled problems from the pass, and start the next pass after the last."""
         if self.pass_steps > PATIENCE * max(1, self.active.shape[1] / self.batch_size):
             self.batch_size, self.pass_steps = larger_batch_size(self.batch_size, len(self.open)), 0
-        goal = max(self.controls.tolerance, SAMPLE_TOLERANCE * (self.seen < self.size))
+        goal = max(self.tolerance, SAMPLE_TOLERANCE * (self.seen < self.size))
         unsettled = self.error > goal
         remaining = int(unsettled.sum())
         if remaining <= 0.8 * len(self.open):  # regathering for fewer would not pay
@@ -180,7 +195,7 @@ class DualDescent:
         shift = self.last_bias[problems] - bias
         duals.scores += shift * ~self.in_pass[problems, None, :seen]
         self.last_bias[problems] = bias
-        is_recheck = before == seen and self.controls.tolerance >= THOROUGH_BELOW
+        is_recheck = before == seen and self.tolerance >= THOROUGH_BELOW
         self._rescore(duals, problems, bias, rho, may_skip=is_recheck)
         self.duals.scores[problems, :, :seen] = duals.scores
         if 0 < before < seen == self.size:
@@ -189,7 +204,7 @@ class DualDescent:
         near = (duals.distance_to_margin(bias) < SCREEN) | duals.is_free() | _moves(move, rho)
         if before == self.size:
             error = self._error(move, duals, rho, duals.coef.sum(2, keepdim=True))
-            unsettled = error > self.controls.tolerance * RECHECK_SLACK
+            unsettled = error > self.tolerance * RECHECK_SLACK
             problems, near = problems[unsettled], near[unsettled]
         self.seen, self.pass_steps = seen, 0
         self.unfinished = self.open = problems
@@ -226,7 +241,7 @@ class DualDescent:
             put(duals.scores, part, scores)
             if may_skip:
                 move = duals.at(part).move(bias, rho)
-                if not (_moves(move, rho, self.controls.tolerance) & stale.gather(1, part)).any():
+                if not (_moves(move, rho, self.tolerance) & stale.gather(1, part)).any():
                     break
 
     def _gather(self) -> None:
@@ -257,21 +272,27 @@ class DualDescent:
     def _imbalance(self) -> Tensor:
         return self.near.coef.sum(2, keepdim=True) + self.screened_sum
 
-    def _stiffness(self, scale: Tensor) -> Tensor:
-        return scale * (BIAS_STIFFNESS * self.controls.has_bias)
+    def _stiffness(self, size: int) -> Tensor:
+        of_rho, of_kernel = BIAS_STIFFNESS
+        few_rows = min(max(STIFF_ROWS / size, 1), 10)
+        scale = of_rho * self.rho + of_kernel * self.kernel_size
+        return scale * (few_rows * self.controls.has_bias)
 
     def _damping(self, duals: Duals) -> Tensor:
         """``rho``, which puts coefficients on the scale of scores."""
         size, count = total(duals.coef.abs()), total(duals.coef.sign().abs_())
-        return DAMPING / torch.where(count > 0, size / count, self.first_coef)
+        typical = torch.where(count > 0, size / count, self.first_coef)
+        return DAMPING / typical.clamp_min(1e-6 * self.first_coef)
 
     def _error(self, move: Tensor, duals: Duals, rho: Tensor, imbalance: Tensor) -> Tensor:
         """The typical violation of the optimality conditions, in units of the margin."""
         violation = rho * total(move.square()) / (total(move.abs()) + 1e-30)
-        drift = self._stiffness(rho) * imbalance.abs().amax(1, keepdim=True)
+        drift = (
+            rho * imbalance.abs().amax(1, keepdim=True) * IMBALANCE_COST * self.controls.has_bias
+        )
         # With a small C all scores lie close together, and must be resolved that much finer.
-        least, most = duals.scores.flatten(1).aminmax(dim=1)
-        return torch.maximum(violation, drift / 4).flatten() / (most - least).div(2).clamp(0.1, 1)
+        spread = duals.scores.amax((1, 2)) - duals.scores.amin((1, 2))
+        return torch.maximum(violation, drift).flatten() / spread.div(2).clamp(0.1, 1)
 
     def _embedded(self, rows: Tensor) -> Tensor:
         return self.embedded.index_select(0, rows.flatten()).unflatten(0, rows.shape)

@@ -18,6 +18,7 @@ from torchsvm.optim.training_tiles import training_tiles
 STACK_VALUES = {"cpu": 1 << 23, "gpu": 1 << 28}  # row values in one stack of class pairs
 MAX_STACKED_ROWS = 4096  # on a CPU, a larger pair fills the cores by itself
 KEPT_MARGINS = 20_000
+SPARE_WORK = 2e8  # kernel values; too short a time to notice
 
 
 class ExpansionSolver:
@@ -53,7 +54,6 @@ class ExpansionSolver:
         self.objective, self.kernel, self.x, self.y = objective, kernel, x, y
         self.cost = objective.C * weight
         self.tiles, self.embedded = training_tiles(kernel, x, like, objective.bias, memory)
-        self.controls = Controls(objective.bias, tolerance, batch_size, seed)
         shuffled = torch.from_numpy(np.random.default_rng(seed).permutation(len(y))).to(y.device)
         self.order = shuffled[weight[shuffled] > 0]
         self.is_paired = objective.strategy == "ovo"
@@ -63,6 +63,8 @@ class ExpansionSolver:
             for name in ("coef", "scores", "bias"):
                 getattr(self, name).copy_(getattr(start, name))
         self.stacks = self._stack_pairs() if self.is_paired else [self.order.new_zeros(1)]
+        spare_work = SPARE_WORK / len(self.stacks)
+        self.controls = Controls(objective.bias, tolerance, batch_size, seed, spare_work)
         self.steps = self.finished = self.unsettled = 0
         self.has_local_optima = False
         self.margins = like.new_zeros(0)  # of rows not yet trained on: they calibrate for free

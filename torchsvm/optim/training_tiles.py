@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchsvm.functional.products import product, tensor_like
+from torchsvm.functional.products import large_empty, product, tensor_like
 from torchsvm.nn.kernels import LinearKernel
 from torchsvm.nn.tiles import LinearTiles, SparseTiles, Tiles, kernel_tiles
+from torchsvm.optim.grid_tiles import grid_tiles
 
 LINES = 256
 
@@ -22,7 +23,7 @@ class IndexedTiles(Tiles):
         self.size = self.sparse.size
         self.gram = None
         if x.shape[0] ** 2 * like.element_size() <= memory / 2:
-            self.gram = like.new_empty(x.shape[0], x.shape[0])
+            self.gram = large_empty(x.shape[0], x.shape[0], like=like)
             height = 2 * LINES
             for start in range(0, x.shape[0], height):
                 band = self.sparse.tile(x[start : start + height], x[start:])
@@ -48,7 +49,7 @@ class IndexedTiles(Tiles):
             sums.index_add_(1, centres.flatten(), coef[0])
             return torch.cat([product(sums, lines) for lines in self._lines(rows)], 1)[None]
         for weights, lines in zip(coef[0].split(LINES, 1), self._lines(centres), strict=True):
-            sums.addmm_(weights, lines)
+            sums += product(weights, lines.T)
         return sums[None, :, rows.flatten()]
 
     def _lines(self, numbers: Tensor) -> Iterator[Tensor]:
@@ -64,6 +65,8 @@ def training_tiles(
     if hasattr(x, "indptr"):
         numbers = torch.arange(x.shape[0], device=like.device)[:, None]
         return IndexedTiles(kernel, x, like, memory), numbers
+    if on_grid := grid_tiles(kernel, x, like):
+        return on_grid
     origin = tensor_like(x[:: 1 + len(x) // 1024].mean(0), like)
     tiles = kernel_tiles(kernel, origin)
     if type(kernel) is LinearKernel:

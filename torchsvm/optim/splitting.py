@@ -1,0 +1,114 @@
+"""A step for ill-conditioned batches, at the price of a factorisation.
+
+The gradient is preconditioned by ``(K + rho I)^-1`` on the batch's own Gram matrix, alternating
+with projection (Douglas-Rachford splitting). That is stable for any ``rho``.
+"""
+
+import torch
+from torch import Tensor
+
+from torchsvm.functional.products import affine, product
+from torchsvm.optim.duals import Duals, total
+
+ITERATIONS, MAX_ROUNDS = 20, 4
+RELAXATION = 1.7
+PROJECTION_SHARE = 0.05  # of the step's effect on the model, that the last projection may add
+LEAF, MANY_COLUMNS = 64, 16
+INERTIA, MAX_INERTIA = 3.0, 1e3
+
+
+def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack: float) -> Tensor:
+    """New coefficients for `batch`.
+
+    They are projected onto their bounds, which leaves exact zeros, unless that would jolt the
+    scores: by more than `slack`, and by more than a small share of the step itself. Then they stay
+    just outside, and a later step brings them in.
+    """
+    # Padding is no part of the model, so it must never stray from zero, even briefly.
+    if not (is_real := (batch.upper > batch.lower).any(1, keepdim=True)).all():
+        gram, slope = gram * is_real * is_real.mT, slope * is_real
+    inverse, rho = _preconditioner(gram, rho * _inertia(batch, slope, rho))
+    offset = torch.baddbmm(batch.coef, slope - rho * batch.coef, inverse)
+    inverse *= rho.mT
+    # With many columns the products below are the step's main cost, so rounds are shorter.
+    iterations = ITERATIONS if slope.shape[1] < MANY_COLUMNS else ITERATIONS // 2
+    point = batch.coef + slope / rho
+    feasible = batch.project(point, rho)
+    for _ in range(MAX_ROUNDS):
+        for _ in range(iterations):
+            smooth = affine(point.lerp(feasible, 2), inverse, offset)
+            feasible = batch.project(point.add_(smooth - feasible, alpha=RELAXATION), rho)
+        jolt, step = feasible - smooth, smooth - batch.coef
+        shift = jolt @ gram
+        is_minor = total(shift * jolt) <= PROJECTION_SHARE * total(step @ gram * step)
+        is_gentle = is_minor | (shift.abs().amax((1, 2), keepdim=True) <= slack)
+        if is_gentle.all():
+            return feasible
+    return torch.where(is_gentle, feasible, smooth)
+
+
+def convexify(gram: Tensor, rho: Tensor) -> bool:
+    """Take the negative eigenvalues out of an indefinite Gram matrix, unless ``rho`` dwarfs them.
+
+    That only shortens the step, so the solver still stops where the true gradient says. The result
+    tells whether it was needed.
+    """
+    failed = _invert_factor(_damped(gram, rho / 4), torch.zeros_like(gram))
+    if not (failed.any() and gram.isfinite().all()):
+        return False
+    values, vectors = torch.linalg.eigh(gram[failed])
+    gram[failed] = (vectors * values.clamp_min(0)[:, None]) @ vectors.mT
+    return True
+
+
+def _inertia(batch: Duals, slope: Tensor, rho: Tensor) -> Tensor | float:
+    """A factor on each row's ``rho``: large for rows held against a bound by more than any error.
+
+    Such rows will not move, and telling the preconditioner so saves it many iterations.
+    """
+    if batch.sums_to_zero:
+        return 1.0
+    point = batch.coef + slope / rho
+    feasible = batch.project(point, rho)
+    is_held = (feasible == batch.lower) | (feasible == batch.upper)
+    held = ((point - feasible).abs_() * is_held).amin(1, keepdim=True)
+    error = (feasible - batch.coef).abs_().amax((1, 2), keepdim=True)
+    return (INERTIA * held / (error + 1e-30)).square_().add_(1).clamp_max_(MAX_INERTIA)
+
+
+def _damped(gram: Tensor, rho: Tensor) -> Tensor:
+    damped = gram.clone()
+    damped.diagonal(dim1=1, dim2=2).add_(rho[:, 0])
+    return damped
+
+
+def _preconditioner(gram: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
+    """``(gram + rho I)^-1``, with ``rho`` raised until that is positive definite."""
+    while True:
+        root = torch.zeros_like(gram)
+        failed = _invert_factor(_damped(gram, rho), root)
+        if not failed.any():
+            return product(root, root), rho
+        if not (gram.isfinite().all() and rho.isfinite().all() and rho.all()):
+            raise ValueError("the kernel's values overflow or are NaN: scale the features")
+        rho = torch.where(failed[:, None, None], 4 * rho, rho)
+
+
+def _invert_factor(matrix: Tensor, root: Tensor) -> Tensor:
+    """Fill `root` so that ``root @ root.mT`` inverts `matrix`. Tells which have no such root.
+
+    This is Cholesky by halves, in matrix products. At these sizes LAPACK's own inverse is slower,
+    and its threads stall a hundredfold when another program wants a core.
+    """
+    size = matrix.shape[1]
+    if size <= LEAF or not matrix.is_cpu:
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        identity = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
+        root.copy_(torch.linalg.solve_triangular(factor, identity, upper=False).mT)
+        return failed > 0
+    a, b = slice(size // 2), slice(size // 2, size)
+    failed = _invert_factor(matrix[:, a, a], root[:, a, a])
+    below = product(matrix[:, b, a], root[:, a, a].mT)
+    failed |= _invert_factor(matrix[:, b, b] - product(below, below), root[:, b, b])
+    root[:, a, b] = product(product(root[:, a, a], below), root[:, b, b].mT).neg_()
+    return failed
