@@ -18,7 +18,9 @@ SPLITTING_ITERATIONS, FACTORISING_ITERATIONS = 25, 150  # what `splitting_step` 
 CURVATURE_SHARE = 0.8  # momentum is stable down to three quarters of the true curvature
 
 
-def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: float) -> Tensor:
+def batch_step(
+    batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: float, is_convex: bool
+) -> Tensor:
     """New coefficients for `batch`. It uses up `gram`. See `splitting_step` for `slack`."""
     slope = batch.target - batch.scores - bias
     # By Gershgorin's theorem, the diagonal matrix of these sums is at least `gram`.
@@ -28,9 +30,11 @@ def batch_step(batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: flo
     condition = float((curvature / flattest).mean())
     iterations = LEAST_ITERATIONS + ITERATIONS_PER_ROOT * math.sqrt(condition)
     share = 0 if batch.sums_to_zero else 1 / math.sqrt(slope.shape[1])
-    if iterations <= SPLITTING_ITERATIONS + FACTORISING_ITERATIONS * share:
-        return momentum_step(batch, gram, slope, curvature.maximum(rho / 100), int(iterations))
-    return splitting_step(batch, gram, slope, rho, slack)
+    affordable = SPLITTING_ITERATIONS + FACTORISING_ITERATIONS * share
+    if not math.isfinite(iterations) or (is_convex and iterations > affordable):
+        return splitting_step(batch, gram, slope, rho, slack)
+    curvature = curvature.maximum(rho / 100)
+    return momentum_step(batch, gram, slope, curvature, int(min(iterations, affordable)))
 
 
 def momentum_step(

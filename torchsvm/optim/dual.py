@@ -18,7 +18,7 @@ from torchsvm.optim.batch_step import batch_step
 from torchsvm.optim.duals import Duals, positions, put, take, total
 from torchsvm.optim.objective import rival_margins
 from torchsvm.optim.pass_kernel import PassKernel
-from torchsvm.optim.splitting import convexify
+from torchsvm.optim.splitting import is_nearly_definite
 
 GROWTH = 4  # of the sample, from pass to pass
 SAMPLE_TOLERANCE = 0.3  # good enough to screen by
@@ -27,7 +27,7 @@ RECHECK_SLACK = 1.25  # on the tolerance, so that a few stragglers do not cost a
 THOROUGH_BELOW = 0.02  # a tolerance for which every screened row is looked at again
 DAMPING = 2.0  # rho, in units of one over the typical coefficient
 BIAS_STIFFNESS = 0.02, 0.07  # shares of rho and of the kernel's size
-STIFF_ROWS = 192
+STIFF_ROWS = 192  # batches of fewer rows get a stiffer bias
 IMBALANCE_COST = 0.075  # what a nonzero sum of coefficients counts for in the error
 PATIENCE = 12  # epochs of a pass, after which its batches double
 MAX_EPOCHS = 200
@@ -130,10 +130,11 @@ class DualDescent:
         # The bias answers an imbalance at once, which is a constant added to the kernel.
         stiffness = self._stiffness(batch.shape[1])
         gram = self.kernel.gram(batch).add_(stiffness)
-        if not self.tiles.is_definite:
-            self.has_local_optima |= convexify(gram, self.rho)
+        if not (self.tiles.is_definite or self.has_local_optima):
+            self.has_local_optima = not is_nearly_definite(gram, self.rho)
         bias = self.near_bias + stiffness * self._imbalance()
-        coef = batch_step(duals, gram, bias, self.rho, self.tolerance / 20)
+        slack, is_convex = self.tolerance / 20, not self.has_local_optima
+        coef = batch_step(duals, gram, bias, self.rho, slack, is_convex)
         put(self.near.coef, batch, coef)
         self.near.scores += self.kernel.effect(coef - duals.coef, batch)
         self.near_bias = self.near_bias + stiffness * self._imbalance()
@@ -273,10 +274,10 @@ class DualDescent:
         return self.near.coef.sum(2, keepdim=True) + self.screened_sum
 
     def _stiffness(self, size: int) -> Tensor:
+        """Stiffer settles the bias sooner, but conditions a batch of many rows badly."""
         of_rho, of_kernel = BIAS_STIFFNESS
-        few_rows = min(max(STIFF_ROWS / size, 1), 10)
-        scale = of_rho * self.rho + of_kernel * self.kernel_size
-        return scale * (few_rows * self.controls.has_bias)
+        factor = 10 if self.has_local_optima else min(max(STIFF_ROWS / size, 1), 10)
+        return (of_rho * self.rho + of_kernel * self.kernel_size) * factor * self.controls.has_bias
 
     def _damping(self, duals: Duals) -> Tensor:
         """``rho``, which puts coefficients on the scale of scores."""

@@ -47,18 +47,9 @@ def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack
     return torch.where(is_gentle, feasible, smooth)
 
 
-def convexify(gram: Tensor, rho: Tensor) -> bool:
-    """Take the negative eigenvalues out of an indefinite Gram matrix, unless ``rho`` dwarfs them.
-
-    That only shortens the step, so the solver still stops where the true gradient says. The result
-    tells whether it was needed.
-    """
-    failed = _invert_factor(_damped(gram, rho / 4), torch.zeros_like(gram))
-    if not (failed.any() and gram.isfinite().all()):
-        return False
-    values, vectors = torch.linalg.eigh(gram[failed])
-    gram[failed] = (vectors * values.clamp_min(0)[:, None]) @ vectors.mT
-    return True
+def is_nearly_definite(gram: Tensor, rho: Tensor) -> bool:
+    """Whether ``rho`` dwarfs any negative eigenvalues, as `splitting_step` needs it to."""
+    return not _invert_factor(_damped(gram, rho / 4), torch.zeros_like(gram)).any()
 
 
 def _inertia(batch: Duals, slope: Tensor, rho: Tensor) -> Tensor | float:

@@ -220,7 +220,10 @@ class SVMModule(LightningModule):
         else:
             svm, margins = solver.model(), solvers.training_margins(solver, self.data)
         if not svm.coef.isfinite().all():
-            raise ValueError("training gave NaN or infinite weights: scale the features")
+            raise ValueError(
+                "training gave NaN or infinite weights: scale the features. With an indefinite "
+                "kernel such as sigmoid, the squared hinge may have no minimum: use the hinge"
+            )
         about = {
             "model": self.plan.describe(),
             "steps": solver.steps,
