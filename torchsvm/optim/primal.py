@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.functional.products import Rows, chunks, product, rows_like, times
-from torchsvm.nn.features import inverse_root
 from torchsvm.nn.scorer import basis_tiles
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.optim.objective import Objective
@@ -16,6 +15,7 @@ from torchsvm.optim.whitening import (
     Whitening,
     diagonal_whitening,
     full_whitening,
+    inverse_factor,
 )
 
 STEP, FIRST_DISTANCE = 0.7, 0.3
@@ -130,7 +130,9 @@ class PrimalSolver:
             loss, slope = self.objective.loss_and_slope(_scores(tile, weights, bias), signs)
             slope *= row_weight
             gradient += (
-                slope @ tile if isinstance(tile, Tensor) else times(tile.T.tocsr(), slope.T).T
+                product(slope, tile.T)
+                if isinstance(tile, Tensor)
+                else times(tile.T.tocsr(), slope.T).T
             )
             sums[:-1, -2] += slope.sum(1)
             sums[: len(loss), -1] += loss @ row_weight
@@ -213,7 +215,7 @@ class PrimalSolver:
         root = None
         if isinstance(self.basis, KernelBasis):
             gram = self.tiles.tile(self.centres, self.tiles.embed(self.basis.rows()))
-            root = inverse_root(gram).to(gram)
+            root = inverse_factor(gram, self.tiles.is_definite)
         tiles = (self._tile(chunk) for chunk in chunks(self._embed(sample), 2048))
         return full_whitening(tiles, root, self._strength(), centre=self.objective.bias)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchsvm.functional.products import product, tensor_like
+from torchsvm.nn.features import inverse_root
 
 MAX_FULL_WIDTH = 8192  # beyond this the eigenvectors cost more than they save
 PENALTY_WEIGHT = 10.0  # about one over the curvature of the loss
@@ -33,7 +34,9 @@ class Whitening:
 
     def to_coordinates(self, gradient: Tensor) -> Tensor:
         """A ``(columns, size)`` gradient in the weights as one in the coordinates."""
-        return gradient * self.matrix if self.matrix.ndim == 1 else gradient @ self.matrix
+        if self.matrix.ndim == 1:
+            return gradient * self.matrix
+        return product(gradient, self.matrix.T)
 
 
 def full_whitening(
@@ -43,7 +46,7 @@ def full_whitening(
 
     Args:
         tiles: The sample.
-        root: The inverse root of the penalty's matrix, if that is not the identity.
+        root: ``root.T @ root`` inverts the penalty's matrix, if that is not the identity.
         strength: The penalty's weight beside the mean loss.
         centre: Whether a bias is there to absorb the mean.
     """
@@ -67,8 +70,22 @@ def full_whitening(
     penalty = 1 / (values.clamp_min(0) + floor)
     matrix = (vectors * penalty.sqrt()).to(mean)
     return Whitening(
-        matrix.contiguous() if root is None else product(root, matrix.T), mean, penalty.to(mean)
+        matrix.contiguous() if root is None else product(root.T, matrix.T), mean, penalty.to(mean)
     )
+
+
+def inverse_factor(gram: Tensor, is_definite: bool) -> Tensor:
+    """A `root` for `full_whitening`. Cholesky's takes a fifth of the time of the symmetric one."""
+    if is_definite:
+        identity = torch.eye(len(gram), dtype=torch.float64, device=gram.device)
+        # About the most that rounded entries can lower an eigenvalue. More would cost accuracy.
+        rounding = gram.amax() * len(gram) ** 0.5 * torch.finfo(gram.dtype).eps
+        factor, failed = torch.linalg.cholesky_ex(gram + rounding.clamp_min(1e-12) * identity)
+        if not failed:
+            return (
+                torch.linalg.solve_triangular(factor, identity, upper=False).to(gram).contiguous()
+            )
+    return inverse_root(gram)
 
 
 def diagonal_whitening(sample: Any, like: Tensor, strength: float) -> Whitening:
