@@ -3,8 +3,9 @@
 Names load on first use, so a head user never pays for Lightning or scikit-learn.
 """
 
-from importlib import import_module
 from typing import Any
+
+from torchsvm.importing import import_quickly
 
 __version__ = "0.1.0"
 
@@ -35,12 +36,12 @@ __all__ = [*_HOMES, "functional"]
 
 def __getattr__(name: str) -> Any:
     if name in ("functional", "nn", "data", "plots"):
-        return import_module(f"{__name__}.{name}")
+        return import_quickly(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "SVC":  # whoever asks for it is about to train, unlike a user of `load`
-        import_module(f"{__name__}.training.fitting")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        import_quickly(f"{__name__}.training.fitting")
+    return getattr(import_quickly(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,13 +1,14 @@
 """The ``torchsvm`` command. Each command's imports wait until it has been chosen."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 
 from torchsvm import __version__
+from torchsvm.importing import import_quickly
 
 COMMANDS = {
     "fit": "train a model from files or a YAML config",
@@ -19,6 +20,7 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    is_own_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(
         "torchsvm",
@@ -33,7 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         try:
-            import_module(f"{__name__}.{command}").run(arguments[1:])
+            module = import_quickly(f"{__name__}.{command}")
+            if is_own_process:  # the libraries stay to the end, so no collection need visit them
+                gc.freeze()
+            module.run(arguments[1:])
         except BrokenPipeError:  # as in `torchsvm predict ... | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(141)
