@@ -21,7 +21,7 @@ Rows: TypeAlias = "Tensor | csr_array"  # sparse rows stay on the host, as SciPy
 ONEDNN_MIN_WORK = 1 << 21  # multiply-adds; below this its call overhead outweighs its speed
 ONEDNN_COMPILE_WORK = 1 << 24  # repays compiling for a shape that may never come again
 ROUND_ROWS = 32
-CACHE_LINE = 64
+CACHE_LINE, HUGE_PAGES_FROM = 64, 1 << 22  # bytes
 SPARSE_SLOWDOWN = 1500  # the cost of a sparse multiply-add, in dense ones
 
 
@@ -49,11 +49,12 @@ def keep_tiles_in_the_heap() -> None:
 
 def large_empty(*shape: int, like: Tensor) -> Tensor:
     """As `Tensor.new_empty`. NumPy asks Linux for huge pages, which fill several times faster."""
-    if not like.is_cpu:
+    size = math.prod(shape) * like.element_size()
+    if size < HUGE_PAGES_FROM or not like.is_cpu:
         return like.new_empty(shape)
-    raw = np.empty(math.prod(shape) * like.element_size() + CACHE_LINE, np.uint8)
+    raw = np.empty(size + CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE  # MKL's rounding depends on the alignment
-    return torch.from_numpy(raw[start:][: len(raw) - CACHE_LINE]).view(like.dtype).view(shape)
+    return torch.from_numpy(raw[start : start + size]).view(like.dtype).view(shape)
 
 
 def product(a: Tensor, b: Tensor, clamp: tuple[float, float] | None = None) -> Tensor:
@@ -138,6 +139,8 @@ def times(x: Rows, matrix: Tensor) -> Tensor:
 
 def sparse_product(a: csr_array, b: csr_array, like: Tensor) -> Tensor:
     """Dense ``a @ b.T``. The few columns that most rows use are multiplied as dense ones."""
+    if a.shape[0] <= 4 and a.shape[1] <= b.nnz:  # sorting out the columns would take longer
+        return tensor_like((b @ a.toarray().T).T, like)
     uses = [np.bincount(x.indices, minlength=x.shape[1]) for x in (a, b)]
     work = uses[0] * uses[1]
     common = work * SPARSE_SLOWDOWN > a.shape[0] * b.shape[0]

@@ -14,7 +14,7 @@ from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.nn.tiles import Tiles, kernel_tiles
 
 CHUNK_VALUES = 1 << 22
-FEW_ROWS_WORK = 1 << 23  # multiply-adds that cost less than a loop over the classes
+CLASS_COST = 1 << 13  # a turn of the loop over the classes, in kernel values
 
 
 class FourierTiles(Tiles):
@@ -64,12 +64,15 @@ class Scorer:
         if model.basis is None:
             return
         self.tiles, self.centres = basis_tiles(model.basis, self.coef)
-        self.full_size = len(self.coef) * len(self.bias)
         self.blocks = []
-        if model.class_sizes is None or self.full_size <= FEW_ROWS_WORK:
-            self.full_coef = model.full_coef().detach().T.contiguous()
+        if model.class_sizes is None:
+            self.coef_by_column = self.coef.T.contiguous()
+            return
+        self.numbers = torch.arange(len(self.coef), device=self.coef.device)
+        sizes = self.numbers.new_tensor(model.class_sizes)
+        self.class_starts = sizes.cumsum(0) - sizes
         first = 0
-        for size, columns in zip(model.class_sizes or [], model.pair_columns, strict=False):
+        for size, columns in zip(model.class_sizes, model.pair_columns, strict=True):
             rows = slice(first, first := first + size)
             self.blocks.append((columns, self.coef[rows].T.contiguous(), self.centres[rows]))
 
@@ -92,9 +95,24 @@ class Scorer:
         if self.model.basis is None:
             return times(rows_like(x, self.coef), self.coef) + self.bias.T
         rows = self.tiles.embed(x)
-        if not self.blocks or max(1, x.shape[0]) * self.full_size <= FEW_ROWS_WORK:
-            return self.tiles.expand(self.full_coef, self.centres, rows).add_(self.bias).T
+        if not self.blocks:
+            return self.tiles.expand(self.coef_by_column, self.centres, rows).add_(self.bias).T
+        if 0 < x.shape[0] * len(self.coef) <= max(len(self.coef), CLASS_COST * len(self.blocks)):
+            return self._few_rows(self.tiles.tile(rows, self.centres))
         scores = self.bias.repeat(1, x.shape[0])
         for columns, coef, centres in self.blocks:
             scores.index_add_(0, columns, self.tiles.expand(coef, centres, rows))
         return scores.T
+
+    def _few_rows(self, tile: Tensor) -> Tensor:
+        """Sums every class's support vectors in one call, where a loop would cost far more."""
+        count, size = tile.shape
+        numbers, starts = self.numbers, self.class_starts
+        if count > 1:
+            lines = torch.arange(0, count * size, size, device=tile.device)
+            numbers, starts = numbers.repeat(count), (lines[:, None] + starts).flatten()
+        sums = nn.functional.embedding_bag(
+            numbers, self.coef, starts, mode="sum", per_sample_weights=tile.flatten()
+        )
+        columns = self.model.pair_columns.flatten()
+        return self.bias.T.expand(count, -1).index_add(1, columns, sums.view(count, -1))
