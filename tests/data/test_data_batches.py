@@ -1,4 +1,5 @@
 import threading
+import time
 import tracemalloc
 from itertools import islice
 from unittest import mock
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from torchsvm.data import ArrayDataset, Batch, DataError, batches, shuffled_batches
+from torchsvm.data.prefetch import map_ahead
 
 
 def numbered(rows):
@@ -64,9 +66,22 @@ def test_closing_the_batches_ends_the_loading_thread():
     before = set(threading.enumerate())
     stream = shuffled_batches(Huge([[0.0]], [0], 1), 8, seed=0)
     next(stream)
-    assert set(threading.enumerate()) - before
+    (loader,) = set(threading.enumerate()) - before
     stream.close()
-    assert not set(threading.enumerate()) - before
+    loader.join(10)
+    assert not loader.is_alive()
+
+
+def test_closing_never_waits_for_a_thread():
+    """The garbage collector closes abandoned streams at any moment, where waiting can deadlock."""
+    started, release = threading.Event(), threading.Event()
+    stream = map_ahead(lambda item: item and (started.set() or release.wait(5)), [0, 1, 2])
+    next(stream)
+    started.wait(5)
+    begin = time.monotonic()
+    stream.close()
+    assert time.monotonic() - begin < 4
+    release.set()
 
 
 def test_an_empty_dataset_has_no_batches():

@@ -23,4 +23,5 @@ def map_ahead(
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        # The garbage collector may close this inside a starting thread, where a join deadlocks.
+        pool.shutdown(wait=False, cancel_futures=True)
