@@ -3,7 +3,9 @@
 from itertools import combinations
 
 import numpy as np
+from scipy import sparse
 from sklearn.datasets import make_classification
+from sklearn.feature_extraction.text import TfidfTransformer
 
 
 def overlapping(rows=300, classes=3, features=6, seed=0):
@@ -23,6 +25,17 @@ def rings(rows=600, classes=3, seed=0):
     y, angle = rng.integers(classes, size=rows), rng.uniform(0, 2 * np.pi, rows)
     x = (1 + y)[:, None] * np.c_[np.cos(angle), np.sin(angle)] + rng.normal(0, 0.15, (rows, 2))
     return x.astype(np.float32), y
+
+
+def documents(rows, words, classes, length=60):
+    """Sparse tf-idf rows with Zipf's word counts. An eighth of the rarer words tell the class."""
+    rng = np.random.default_rng(0)
+    y, used = rng.integers(classes, size=rows), (words ** rng.random((rows, length))).astype(int)
+    tells = (rng.random(used.shape) < 1 / 8) & (used > 20)
+    used = np.where(tells, used // classes * classes + y[:, None], used) % words
+    places = np.arange(rows).repeat(length), used.ravel()
+    counts = sparse.csr_matrix((np.ones(used.size, np.float32), places), (rows, words))
+    return TfidfTransformer().fit_transform(counts), y
 
 
 def summed_loss(scores, y, strategy, power=1, weight=1.0):

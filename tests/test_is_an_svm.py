@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
-from problems import objective, overlapping, rings, summed_loss
+from problems import documents, objective, overlapping, rings, summed_loss
 from scipy import optimize, sparse
 from sklearn import svm
 from sklearn.exceptions import ConvergenceWarning
@@ -156,10 +156,10 @@ def test_pairs_of_unequal_size_keep_their_own_coefficients():
 
 
 def test_few_rows_are_solved_closely_by_default():
-    x, y = overlapping(120, 3)
+    x, y = overlapping(60, 2, 12)
     options = {"kernel": "poly", "C": 100, "decision_function_shape": "ovo"}
     expected = svm.SVC(tol=1e-6, **options).fit(x, y).decision_function(x)
-    assert np.abs(SVC(**options).fit(x, y).decision_function(x) - expected).mean() < 0.01
+    assert np.abs(SVC(**options).fit(x, y).decision_function(x) - expected).mean() < 0.005
 
 
 def test_a_tiny_c_puts_the_bias_midway():
@@ -178,6 +178,28 @@ def test_fixed_size_models_learn(features, strategy, device):
     x, y = rings(1500)
     svc = SVC(gamma=1, features=features, n_components=100, strategy=strategy, device=device)
     assert svc.fit(x, y).score(*rings(seed=1)) > 0.98
+
+
+def test_wide_sparse_rows_of_many_classes_match_liblinear():
+    x, y = documents(9000, 8000, 60)
+    peer = svm.LinearSVC(loss="hinge").fit(x[:6000], y[:6000])
+    svc = SVC(kernel="linear", features="linear").fit(x[:6000], y[:6000])
+    assert svc.score(x[6000:], y[6000:]) > peer.score(x[6000:], y[6000:]) - 0.01
+
+
+def test_wide_linear_models_have_a_column_for_each_class():
+    svc = SVC(kernel="linear", features="linear", tol=10).fit(*documents(500, 30_000, 10))
+    assert svc.coef_.shape == (10, 30_000)
+
+
+@pytest.mark.parametrize("memory_mb", [3, 2048], ids=["no Gram matrix", "Gram matrix"])
+@pytest.mark.parametrize("classes", [2, 4])
+def test_sparse_linear_scores_are_libsvms(classes, memory_mb):
+    x, y = documents(800, 3000, classes)
+    options = {"kernel": "linear", "decision_function_shape": "ovo"}
+    svc = SVC(tol=1e-3, memory_mb=memory_mb, features="exact", **options).fit(x, y)
+    expected = svm.SVC(**options).fit(x, y).decision_function(x)
+    np.testing.assert_allclose(svc.decision_function(x), expected, atol=0.02)
 
 
 def test_enough_landmarks_reach_the_exact_objective():

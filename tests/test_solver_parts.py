@@ -18,6 +18,7 @@ from torchsvm.functional import hinge_losses
 from torchsvm.functional.products import (
     full_precision,
     has_integer_product,
+    large_empty,
     product,
     sparse_product,
     times,
@@ -56,13 +57,21 @@ def test_product_with_a_transposed_matrix(rows):
     torch.testing.assert_close(product(a, b.T), a @ b, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float64])
+def test_large_tensors_are_aligned_and_writable(dtype):
+    tensor = large_empty(4099, 1031, like=torch.zeros(1, dtype=dtype)).fill_(1)
+    assert tensor.data_ptr() % 64 == 0
+    assert (tensor.dtype, tensor.sum()) == (dtype, 4099 * 1031)
+
+
 def test_sparse_products(device):
     a = sparse.hstack(
         [np.ones((90, 2)), sparse.random_array((90, 900), density=0.02, rng=0)]
     ).tocsr()
     a, like = sparse.csr_array(a), torch.zeros(0, dtype=torch.float64, device=device)
     dense = torch.as_tensor(a.toarray(), device=device)
-    torch.testing.assert_close(sparse_product(a[:30], a, like), dense[:30] @ dense.T)
+    for rows in (2, 30):
+        torch.testing.assert_close(sparse_product(a[:rows], a, like), dense[:rows] @ dense.T)
     torch.testing.assert_close(times(a, dense.T), dense @ dense.T)
 
 
@@ -138,7 +147,7 @@ def test_steps_reach_the_batchs_optimum(method, squared, device):
     np.testing.assert_allclose(batch.coef.flatten().cpu(), expected, atol=2e-3)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 5000])
+@pytest.mark.parametrize("rows", [0, 1, 7, 5000])
 @pytest.mark.parametrize(
     "options",
     [{}, {"strategy": "ova"}, {"kernel": "linear"}, {"features": "fourier", "n_components": 32}],

@@ -3,12 +3,14 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchsvm
 from torchsvm import SVMDataModule, SVMModule
 from torchsvm.cli import main
+from torchsvm.training import plan
 from torchsvm.training.quiet import QUIET_TRAINER
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -117,6 +120,21 @@ def test_resuming_gives_the_unbroken_runs_weights(model, stop):
     main(["fit", "--out", "cut", "--resume", "--trainer.max_steps", "-1"])
     assert torch.equal(weights("cut"), weights("whole"))
     assert not os.path.exists("cut/checkpoint.ckpt")
+
+
+@pytest.mark.parametrize("run", ["exact", "nystrom", "linear"])
+def test_released_checkpoints_resume(run, tmp_path, monkeypatch):
+    """The stored runs were stopped after a few steps of release 0.1.0. Never write them again."""
+    monkeypatch.chdir(
+        shutil.copytree(Path(__file__).parent / "stored/checkpoint-1", tmp_path / "a")
+    )
+    main(f"fit --config {run}/config.yaml --out whole --trainer.max_steps -1".split())
+    monkeypatch.setattr(plan, "MAX_PAIRED_WEIGHTS", 0)  # a new run would now choose ova
+    main(f"fit --out {run} --resume --trainer.max_steps -1".split())
+    assert metrics(run)["converged"]
+    assert metrics(run)["model"] == metrics("whole")["model"]
+    x = np.load("rows.npz")["x"]
+    assert np.mean(torchsvm.load(run).predict(x) == torchsvm.load("whole").predict(x)) > 0.98
 
 
 @pytest.mark.usefixtures("files")

@@ -14,8 +14,10 @@ from torchsvm.optim.duals import Duals
 from torchsvm.optim.splitting import splitting_step
 
 LEAST_ITERATIONS, ITERATIONS_PER_ROOT = 8, 6.0  # root of the batch's condition number
-SPLITTING_ITERATIONS, FACTORISING_ITERATIONS = 25, 150  # what `splitting_step` costs, in ours
+# What `splitting_step` costs, in iterations of ours. Joint strategies pay mostly for projecting.
+MOST_ITERATIONS, MOST_JOINT_ITERATIONS = 200, 25
 CURVATURE_SHARE = 0.8  # momentum is stable down to three quarters of the true curvature
+MOST_DAMPING = 4  # in diagonals; tiny coefficients would otherwise hold a step back
 
 
 def batch_step(
@@ -26,13 +28,13 @@ def batch_step(
     # By Gershgorin's theorem, the diagonal matrix of these sums is at least `gram`.
     curvature = gram.abs().sum(2)[:, None].mul_(CURVATURE_SHARE)
     # No direction matters that is flatter than `rho`, and the flattest is under the diagonal.
-    flattest = rho.minimum(gram.diagonal(dim1=1, dim2=2).abs().mean())
+    diagonal = gram.diagonal(dim1=1, dim2=2).abs().mean()
+    flattest = rho.minimum(diagonal)
     condition = float((curvature / flattest).mean())
     iterations = LEAST_ITERATIONS + ITERATIONS_PER_ROOT * math.sqrt(condition)
-    share = 0 if batch.sums_to_zero else 1 / math.sqrt(slope.shape[1])
-    affordable = SPLITTING_ITERATIONS + FACTORISING_ITERATIONS * share
+    affordable = MOST_JOINT_ITERATIONS if batch.sums_to_zero else MOST_ITERATIONS
     if not math.isfinite(iterations) or (is_convex and iterations > affordable):
-        return splitting_step(batch, gram, slope, rho, slack)
+        return splitting_step(batch, gram, slope, rho.minimum(MOST_DAMPING * diagonal), slack)
     curvature = curvature.maximum(rho / 100)
     return momentum_step(batch, gram, slope, curvature, int(min(iterations, affordable)))
 

@@ -38,6 +38,7 @@ class PrimalSolver:
         sample: Rows that the whitening is estimated from.
         total_weight: The summed weight of all training rows.
         epoch_steps: Steps in which every row is seen once.
+        least_epochs: Before these, no lull in the movement counts as convergence.
         share: Sums a tensor over all processes.
     """
 
@@ -53,13 +54,14 @@ class PrimalSolver:
         *,
         total_weight: float,
         epoch_steps: int,
+        least_epochs: int,
         tolerance: float,
         share: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.objective, self.basis, self.in_features = objective, basis, sample.shape[1]
         self.total_weight, self.epoch_steps = total_weight, epoch_steps
         self.batch_weight = total_weight / epoch_steps
-        self.tolerance, self.share = tolerance, share
+        self.least_epochs, self.tolerance, self.share = least_epochs, tolerance, share
         self.signs = objective.signs(like)
         self.size = self.in_features
         self._prepare_basis()
@@ -161,7 +163,8 @@ class PrimalSolver:
             if self.next_check < self.epoch_steps < 1.5 * self.next_check:
                 self.next_check = self.epoch_steps
             return
-        self.converged = self.movement <= self.tolerance
+        is_early = self.steps < self.least_epochs * self.epoch_steps
+        self.converged = self.movement <= self.tolerance and not is_early
         self.done = self.converged or self.steps >= max(MAX_STEPS, MAX_EPOCHS * self.epoch_steps)
 
     def _measure_movement(self, x: Any, y: Tensor, weight: Tensor) -> None:
@@ -211,7 +214,7 @@ class PrimalSolver:
 
     def _whiten(self, sample: Rows) -> Whitening:
         if self.basis is None and (not isinstance(sample, Tensor) or self.size > MAX_FULL_WIDTH):
-            return diagonal_whitening(sample, self.signs, self._strength())
+            return diagonal_whitening(sample, self.signs, self._strength(), self.objective.bias)
         root = None
         if isinstance(self.basis, KernelBasis):
             gram = self.tiles.tile(self.centres, self.tiles.embed(self.basis.rows()))

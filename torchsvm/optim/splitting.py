@@ -10,10 +10,10 @@ from torch import Tensor
 from torchsvm.functional.products import affine, product
 from torchsvm.optim.duals import Duals, total
 
-ITERATIONS, MAX_ROUNDS = 20, 4
+ITERATIONS, JOINT_ITERATIONS, MAX_ROUNDS = 20, 10, 4  # joint projections are slow
 RELAXATION = 1.7
 PROJECTION_SHARE = 0.05  # of the step's effect on the model, that the last projection may add
-LEAF, MANY_COLUMNS = 64, 16
+LEAF = 64
 INERTIA, MAX_INERTIA = 3.0, 1e3
 
 
@@ -30,12 +30,10 @@ def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack
     inverse, rho = _preconditioner(gram, rho * _inertia(batch, slope, rho))
     offset = torch.baddbmm(batch.coef, slope - rho * batch.coef, inverse)
     inverse *= rho.mT
-    # With many columns the products below are the step's main cost, so rounds are shorter.
-    iterations = ITERATIONS if slope.shape[1] < MANY_COLUMNS else ITERATIONS // 2
     point = batch.coef + slope / rho
     feasible = batch.project(point, rho)
     for _ in range(MAX_ROUNDS):
-        for _ in range(iterations):
+        for _ in range(JOINT_ITERATIONS if batch.sums_to_zero else ITERATIONS):
             smooth = affine(point.lerp(feasible, 2), inverse, offset)
             feasible = batch.project(point.add_(smooth - feasible, alpha=RELAXATION), rho)
         jolt, step = feasible - smooth, smooth - batch.coef

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchsvm.functional.products import large_empty, product, tensor_like
+from torchsvm.functional.products import large_empty, product, tensor_like, times
 from torchsvm.nn.kernels import LinearKernel
 from torchsvm.nn.tiles import LinearTiles, SparseTiles, Tiles, kernel_tiles
 from torchsvm.optim.grid_tiles import grid_tiles
 
 LINES = 256
+LINE_SPEED = 32  # entries of a line that are read in the time of one scattered entry
 
 
 class IndexedTiles(Tiles):
@@ -32,18 +33,26 @@ class IndexedTiles(Tiles):
 
     def tile(self, centres: Tensor, rows: Tensor) -> Tensor:
         if self.gram is None:
-            numbers = (part[..., 0].cpu().numpy() for part in (centres, rows))
-            pairs = zip(*numbers, strict=True)
-            return torch.stack([self.sparse.tile(self.x[a], self.x[b]) for a, b in pairs])
+            return torch.stack([self.sparse.tile(*pair) for pair in self._sparse(centres, rows)])
         if len(rows) == 1:
             lines = self.gram.index_select(0, centres.flatten())
             return lines.index_select(1, rows.flatten())[None]
         return self.gram[centres, rows.mT]
 
     def expand(self, coef: Tensor, centres: Tensor, rows: Tensor) -> Tensor:
-        if self.gram is None or len(rows) > 1:
+        if not centres.shape[1]:
+            return super().expand(coef, centres, rows)
+        if self.gram is None and type(self.kernel) is LinearKernel:
+            parts = zip(coef, self._sparse(centres, rows), strict=True)
+            return torch.stack([times(x, times(z.T.tocsr(), c.T)).T for c, (z, x) in parts])
+        if self.gram is None or (len(rows) > 1 and LINE_SPEED * rows.shape[1] < len(self.gram)):
             return super().expand(coef, centres, rows)
         # Whole lines of the matrix are far cheaper to fetch than scattered entries.
+        if len(rows) > 1:
+            sums = nn.functional.embedding_bag(
+                centres[..., 0], self.gram, mode="sum", per_sample_weights=coef[:, 0]
+            )
+            return sums.gather(1, rows[..., 0])[:, None]
         sums = coef.new_zeros(coef.shape[1], len(self.gram))
         if rows.numel() < centres.numel():
             sums.index_add_(1, centres.flatten(), coef[0])
@@ -51,6 +60,11 @@ class IndexedTiles(Tiles):
         for weights, lines in zip(coef[0].split(LINES, 1), self._lines(centres), strict=True):
             sums += product(weights, lines.T)
         return sums[None, :, rows.flatten()]
+
+    def _sparse(self, centres: Tensor, rows: Tensor) -> Iterator[tuple[Any, Any]]:
+        """Each problem's centres and rows."""
+        for numbers in zip(centres[..., 0].cpu().numpy(), rows[..., 0].cpu().numpy(), strict=True):
+            yield self.x[numbers[0]], self.x[numbers[1]]
 
     def _lines(self, numbers: Tensor) -> Iterator[Tensor]:
         assert self.gram is not None

@@ -88,10 +88,11 @@ def inverse_factor(gram: Tensor, is_definite: bool) -> Tensor:
     return inverse_root(gram)
 
 
-def diagonal_whitening(sample: Any, like: Tensor, strength: float) -> Whitening:
-    """For sparse or very wide rows: each column is scaled, and none is centred."""
-    moment = tensor_like((sample * sample).mean(0), like)
+def diagonal_whitening(sample: Any, like: Tensor, strength: float, centre: bool) -> Whitening:
+    """For sparse or very wide rows: each column is only centred and scaled."""
+    mean = tensor_like(sample.mean(0), like) * centre
+    moment = (tensor_like((sample * sample).mean(0), like) - mean.square()).clamp_min_(0)
     # A rare column is about as large as the others when it does occur, so it gets no larger step.
     typical = moment.square().sum() / moment.sum().clamp_min(1e-30)
     penalty = 1 / (moment + typical + PENALTY_WEIGHT * strength)
-    return Whitening(penalty.sqrt(), torch.zeros_like(moment), penalty)
+    return Whitening(penalty.sqrt(), mean, penalty)

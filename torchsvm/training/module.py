@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -161,6 +162,8 @@ class SVMModule(LightningModule):
         kernel = self.settings.kernel if isinstance(self.settings.kernel, nn.Module) else None
         description, tensors = checkpoint["classifier"]
         self._classifier = unpack(description, tensors, kernel)
+        if self.settings.strategy == "auto":  # a resumed run keeps the choice that it began with
+            self.settings = replace(self.settings, strategy=self._classifier.svm.strategy)
 
     def _build_solver(self, data: Dataset) -> None:
         settings, trainer = self.settings, self.trainer

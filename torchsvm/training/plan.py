@@ -25,6 +25,7 @@ from torchsvm.settings import Settings
 MAX_EXACT_ROWS = 500_000  # the exact solver's time grows about with their square
 MAX_EXACT_LINEAR_ROWS = 20_000  # beyond, a weight vector gets there sooner
 MAX_PAIRED_CLASSES, MAX_PAIRED_KERNEL_CLASSES = 32, 128  # the latter share support vectors
+MAX_PAIRED_WEIGHTS = 1 << 20  # every step touches them all
 MAX_COMPONENTS = 2048
 TINY_WORK = 1 << 24  # multiply-adds in a Gram matrix for which float64 costs nothing
 
@@ -65,7 +66,7 @@ def make_plan(
         raise ValueError("the labels hold only one class; an SVM needs at least two")
     kernel = make_kernel(settings, data)
     features, reason = _features(settings, data, kernel, streamed)
-    strategy = _strategy(settings, data.num_classes, features == "exact")
+    strategy = _strategy(settings, data, features)
     squared = settings.loss == "squared_hinge"
     objective = Objective(strategy, data.num_classes, settings.C, squared, settings.fit_intercept)
     size = 0
@@ -114,7 +115,7 @@ def _features(
     limit = MAX_EXACT_LINEAR_ROWS if is_linear else MAX_EXACT_ROWS
     if len(data) > limit:
         return fixed, "" if is_linear else f" (more than {limit:,} rows)"
-    needed = _exact_megabytes(data, _strategy(settings, data.num_classes, True))
+    needed = _exact_megabytes(data, _strategy(settings, data, "exact"))
     if needed > settings.memory_mb:
         return fixed, f" (the exact expansion would need {needed:,.0f} MB)"
     return "exact", ""
@@ -127,12 +128,15 @@ def _exact_megabytes(data: Dataset, strategy: Strategy) -> float:
     return ((3 + data.on_disk) * rows + len(data) * state) / 2**20
 
 
-def _strategy(settings: Settings, classes: int, exact: bool) -> Strategy:
+def _strategy(settings: Settings, data: Dataset, features: str) -> Strategy:
+    classes = data.num_classes
     if classes == 2:
         return "ovo"
     if settings.strategy != "auto":
         return settings.strategy
-    is_expansion = exact and settings.kernel != "linear"
+    if features == "linear" and data.num_features * math.comb(classes, 2) > MAX_PAIRED_WEIGHTS:
+        return "ova"
+    is_expansion = features == "exact" and settings.kernel != "linear"
     limit = MAX_PAIRED_KERNEL_CLASSES if is_expansion else MAX_PAIRED_CLASSES
     return "ovo" if classes <= limit else "ova"
 

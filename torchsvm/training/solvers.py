@@ -23,6 +23,7 @@ SAMPLE_ROWS_PER_FEATURE = 8
 SAMPLE_VALUES = 1 << 25
 STEPS_PER_EPOCH, MAX_BATCH = 64, {"cpu": 1 << 13, "gpu": 1 << 16}
 CLUSTERING_ROUNDS = 3
+ROWS_PER_WEIGHT, FEW_ROWS_EPOCHS = 2, 5  # with fewer rows, each must be seen several times
 
 
 def class_weights(settings: Settings, classes: Sequence[Any], counts: np.ndarray) -> np.ndarray:
@@ -127,6 +128,7 @@ def fixed_size_solver(
         like,
         total_weight=total_weight,
         epoch_steps=epoch_steps,
+        least_epochs=FEW_ROWS_EPOCHS if len(data) < width * ROWS_PER_WEIGHT else 1,
         tolerance=settings.tol,
         share=share,
     )
