@@ -1,21 +1,42 @@
-"""Kernels, strategies, feature maps, layouts, sizes and untuned settings, each beside a peer.
+"""Kernels, strategies, feature maps, layouts, sizes, interfaces and untuned settings, beside peers.
 
 The peer is scikit-learn's exact SVC unless the line names another. It has only one-vs-one and the
 plain hinge, so other strategies and losses are other models and may differ in accuracy.
 """
 
 import argparse
+import sys
+import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import benchmark_data
 import numpy as np
+from benchmark_interfaces import CommandLine, Module
 from benchmark_tools import estimator, machine, measure, warm_up
 from scipy import sparse
 from sklearn.datasets import make_classification
+from sklearn.kernel_approximation import Nystroem, RBFSampler
 from sklearn.linear_model import SGDClassifier
+from sklearn.metrics.pairwise import laplacian_kernel
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import LinearSVC
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from problems import documents
 
 ROWS = 5000
+SETTINGS = benchmark_data.LARGE | benchmark_data.SMALL
+
+
+class Cell(NamedTuple):
+    label: str
+    data: Any
+    options: dict  # for torchsvm, and for the peer unless that is a model already
+    peer: Any = "sklearn"
+    interface: str = "estimator"
 
 
 def sample(name, folder, rows=ROWS):
@@ -24,68 +45,93 @@ def sample(name, folder, rows=ROWS):
     return x[train[:rows]], y[train[:rows]], x_test[test[:ROWS]], y_test[test[:ROWS]]
 
 
+def split(x, y):
+    return x[:-ROWS], y[:-ROWS], x[-ROWS:], y[-ROWS:]
+
+
 def generated(rows, classes, features=20):
     x, y = make_classification(
         rows + ROWS, features, n_informative=12, n_classes=classes, class_sep=1.5, random_state=0
     )
-    x = x.astype(np.float32)
-    return x[:rows], y[:rows], x[rows:], y[rows:]
+    return split(x.astype(np.float32), y)
 
 
-def cells(folder):
-    """Label, data, shared options, torchsvm's own options, and the peer."""
-    settings = benchmark_data.LARGE | benchmark_data.SMALL
+def settings(folder):
     for name in ("letter", "a9a", "ijcnn1", "covtype-93k"):
-        data, base = sample(name, folder), settings[name]
-        for key in ("C", "gamma"):
-            for factor in (0.01, 100):
-                yield (
-                    f"{name} {key} x {factor}",
-                    data,
-                    base | {key: base[key] * factor},
-                    {},
-                    "sklearn",
-                )
+        data, base = sample(name, folder), SETTINGS[name]
+        for C, gamma in ((0.01, 1), (100, 1), (1, 0.01), (1, 100), (100, 0.01)):
+            options = {"C": base["C"] * C, "gamma": base["gamma"] * gamma}
+            yield Cell(f"{name} C x {C}, gamma x {gamma}", data, options)
         x, y, *test = data
         rng = np.random.default_rng(1)
         noisy = np.where(rng.random(len(y)) < 0.2, rng.permutation(y), y)
-        yield f"{name} 20% random labels", (x, noisy, *test), base, {}, "sklearn"
+        yield Cell(f"{name} 20% random labels", (x, noisy, *test), base)
         kept = (y == y.min()) | (rng.random(len(y)) < 0.1)
-        yield f"{name} imbalanced", (x[kept], y[kept], *test), base, {}, "sklearn"
+        yield Cell(f"{name} imbalanced", (x[kept], y[kept], *test), base)
         for kernel in ("linear", "poly", "sigmoid"):
-            yield f"{name} {kernel}", data, {"kernel": kernel}, {}, "sklearn"
-    data, base = sample("satimage", folder), settings["satimage"]
-    for own in (
-        *({"strategy": name} for name in ("ova", "crammer_singer", "weston_watkins")),
-        {"loss": "squared_hinge"},
-        {"features": "nystrom"},
-        {"features": "fourier"},
-        {"kernel": "laplacian", "gamma": "scale"},
-    ):
-        yield f"satimage {next(iter(own.values()))}", data, base, own, "sklearn"
-    yield "satimage float64", [part.astype(np.float64) for part in data], base, {}, "sklearn"
+            yield Cell(f"{name} {kernel}", data, {"kernel": kernel})
+
+
+def models(folder):
+    data, base = sample("satimage", folder), SETTINGS["satimage"]
+    for key, values in {
+        "strategy": ("ova", "crammer_singer", "weston_watkins"),
+        "loss": ("squared_hinge",),
+        "features": ("nystrom", "fourier"),
+    }.items():
+        for value in values:
+            yield Cell(f"satimage {value}", data, base | {key: value}, estimator("sklearn", base))
+    for name, kind in (("nystrom", Nystroem), ("fourier", RBFSampler)):
+        features = kind(gamma=base["gamma"], n_components=2048, random_state=0)
+        peer = make_pipeline(features, estimator("sklearn", {"C": base["C"], "kernel": "linear"}))
+        yield Cell(f"satimage {name}, as many features", data, base | {"features": name}, peer)
+    peer = estimator("sklearn", {"kernel": partial(laplacian_kernel, gamma=0.2)})
+    yield Cell("satimage laplacian", data, {"kernel": "laplacian", "gamma": 0.2}, peer)
+
+
+def layouts(folder):
+    data = [part.astype(np.float64) for part in sample("satimage", folder)]
+    yield Cell("satimage float64", data, SETTINGS["satimage"])
     x, y, x_test, y_test = sample("a9a", folder)
-    yield (
-        "a9a sparse",
-        (sparse.csr_matrix(x), y, sparse.csr_matrix(x_test), y_test),
-        {},
-        {},
-        "sklearn",
-    )
+    yield Cell("a9a sparse", (sparse.csr_matrix(x), y, sparse.csr_matrix(x_test), y_test), {})
+    data = benchmark_data.load("reuters", folder, sparse=True)
     for kernel in ("rbf", "linear"):
-        yield (
-            f"reuters sparse {kernel}",
-            benchmark_data.load("reuters", folder, sparse=True),
-            {"kernel": kernel},
-            {},
-            "sklearn",
-        )
-    yield "generated, 100 classes", generated(8000, 100), {}, {}, "sklearn"
+        yield Cell(f"reuters sparse {kernel}", data, {"kernel": kernel})
+    for rows, words, classes in ((50_000, 100_000, 20), (300_000, 1_000_000, 2)):
+        data, label = split(*documents(rows + ROWS, words, classes, 100)), f"{classes} classes"
+        peer = LinearSVC(loss="hinge")
+        yield Cell(f"{rows} documents, {label}", data, {"kernel": "linear"}, peer)
+
+
+def sizes(_):
+    yield Cell("generated, 100 classes", generated(8000, 100), {})
+    yield Cell("generated, 500 features", generated(20_000, 2, 500), {}, "intelex")
     for rows in (200, 2000, 20_000, 100_000):
-        yield f"generated, {rows} rows", generated(rows, 2), {}, {}, "intelex"
+        yield Cell(f"generated, {rows} rows", generated(rows, 2), {}, "intelex")
     data = generated(1_000_000, 2)
-    yield "generated, 1M rows, linear", data, {"kernel": "linear"}, {}, "SGDClassifier"
-    yield "generated, 1M rows", data, {}, {}, "SGDClassifier"
+    yield Cell("generated, 1M rows, linear", data, {"kernel": "linear"}, SGDClassifier())
+    yield Cell("generated, 1M rows", data, {}, SGDClassifier())
+
+
+def interfaces(folder):
+    for name, rows in (("satimage", ROWS), ("letter", None), ("a9a", None)):
+        data = sample(name, folder, rows)
+        for interface in ("module", "command line"):
+            yield Cell(f"{name}, {interface}", data, SETTINGS[name], interface=interface)
+
+
+GROUPS = {group.__name__: group for group in (settings, models, layouts, sizes, interfaces)}
+
+
+def compare(cell, device, scratch):
+    if cell.interface == "command line":
+        tools = (CommandLine(cell.options, scratch, is_peer) for is_peer in (False, True))
+        return [measure(tool, *cell.data, calls=3) for tool in tools]
+    ours = estimator("torchsvm", cell.options | {"device": device})
+    if cell.interface == "module":
+        ours = Module(cell.options, device)
+    peer = estimator(cell.peer, cell.options) if isinstance(cell.peer, str) else cell.peer
+    return [measure(tool, *cell.data) for tool in (ours, peer)]
 
 
 def main():
@@ -93,6 +139,7 @@ def main():
     parser.add_argument(
         "--data", type=Path, required=True, help="holds NAME/train.svm.gz and so on"
     )
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--device", default="cpu", help="for torchsvm")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -100,17 +147,16 @@ def main():
     for tool in ("torchsvm", "intelex"):
         warm_up(tool)
     titles = ("accuracy %", "fit s", "predict s", "one row ms")
-    print("torchsvm / peer".ljust(30), *(title.rjust(15) for title in titles))
-    for label, data, shared, own, peer in cells(arguments.data):
-        ours = measure(estimator("torchsvm", shared | own | {"device": arguments.device}), *data)
-        theirs = measure(
-            SGDClassifier() if peer == "SGDClassifier" else estimator(peer, shared), *data
-        )
+    print("torchsvm / peer".ljust(36), *(title.rjust(15) for title in titles))
+    for cell in (cell for name in arguments.groups for cell in GROUPS[name](arguments.data)):
+        with tempfile.TemporaryDirectory() as scratch:
+            ours, theirs = compare(cell, arguments.device, Path(scratch))
         scales = {"accuracy": 1, "fit": 1, "predict": 1, "one_row": 1e3}
         figures = [f"{k * ours[key]:7.2f} {k * theirs[key]:7.2f}" for key, k in scales.items()]
-        notes = [peer] * (peer != "sklearn") + ["unconverged"] * ours["warned"]
+        peer = cell.peer if isinstance(cell.peer, str) else type(cell.peer).__name__
+        notes = [peer] * (peer not in ("sklearn", "SVC")) + ["warns"] * ours["warned"]
         notes += ["LESS ACCURATE"] * (ours["accuracy"] < theirs["accuracy"] - 0.5)
-        print(f"{label:30}", *figures, *notes, flush=True)
+        print(f"{cell.label:36}", *figures, *notes, flush=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ import numpy as np
 import psutil
 
 PEER_CACHE_MB = 4000
-ONE_ROW_CALLS = 30
 
 
 def estimator(tool, options, seed=0):
@@ -64,13 +63,13 @@ def timed(call, *arguments):
     return result, time.perf_counter() - start
 
 
-def measure(model, x, y, x_test, y_test):
+def measure(model, x, y, x_test, y_test, calls=30):
     """Fit time is all of `fit`, from arrays in memory."""
     with warnings.catch_warnings(record=True) as caught, PeakMemory() as memory:
         warnings.simplefilter("always")
         _, fit = timed(model.fit, x, y)
     predicted, predict = timed(model.predict, x_test)
-    one_row = np.median([timed(model.predict, x_test[:1])[1] for _ in range(ONE_ROW_CALLS)])
+    one_row = np.median([timed(model.predict, x_test[:1])[1] for _ in range(calls)])
     return {
         "accuracy": 100 * float(np.mean(predicted == y_test)),
         "fit": fit,
