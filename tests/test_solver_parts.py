@@ -1,5 +1,6 @@
 """Each fast path against its plain reference."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from problems import overlapping
 from scipy import optimize, sparse
+from sklearn import svm as libsvm
 
 import torchsvm
 from torchsvm.data import ArrayDataset
@@ -27,9 +29,11 @@ from torchsvm.functional.strategies import STRATEGIES
 from torchsvm.nn.scorer import Scorer
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.nn.tiles import kernel_tiles
+from torchsvm.optim import training_rows
 from torchsvm.optim.batch_step import momentum_step
+from torchsvm.optim.byte_tiles import byte_tiles
 from torchsvm.optim.duals import Duals
-from torchsvm.optim.grid_tiles import grid_tiles
+from torchsvm.optim.expansion import ExpansionSolver
 from torchsvm.optim.objective import Objective
 from torchsvm.optim.splitting import _preconditioner, splitting_step
 from torchsvm.training.transfer import ResidentDataset
@@ -92,24 +96,62 @@ needs_integers = pytest.mark.skipif(
 
 @needs_integers
 @pytest.mark.parametrize("width", [64, 131])
-@pytest.mark.parametrize(("steps", "low", "high"), [(1, 0, 1), (255, 0, 1), (16, -3, 5)])
-def test_grid_tiles_match_the_kernel(steps, low, high, width):
+@pytest.mark.parametrize(("steps", "low", "high"), [(1, 0, 1), (255, 0, 1), (15, -3, 5)])
+def test_lossless_bytes_match_the_kernel(steps, low, high, width):
     levels = np.random.default_rng(0).integers(steps + 1, size=(300, width))
     levels[0], levels[1] = 0, steps  # the farthest two rows can be
     x = (low + levels * (high - low) / steps).astype(np.float32)
     kernel = torchsvm.RBFKernel(float(1 / (width * x.var())))
-    tiles, rows = grid_tiles(kernel, x, torch.zeros(1))
+    tiles, rows = byte_tiles(kernel, x, torch.zeros(1), may_round=False)
     expected = kernel.double()(*[torch.from_numpy(x).double()] * 2).float()
     torch.testing.assert_close(tiles.tile(tiles.as_centres(rows), rows), expected)
     stack = rows.unflatten(0, (3, 100))
     torch.testing.assert_close(tiles.tile(stack, tiles.as_centres(stack))[2], expected[200:, 200:])
 
 
-@pytest.mark.parametrize("stray", [0.5, 0.999, 300.0])
-def test_one_value_off_the_grid_keeps_floats(stray):
+@pytest.mark.parametrize("stray", [0.5, 0.999, 300.0, 1e9])
+def test_one_value_between_the_levels_is_not_lossless(stray):
     x = np.random.default_rng(0).integers(2, size=(9000, 64)).astype(np.float32)
-    x[8998, 3] = stray  # in a row that the first look leaves out
-    assert grid_tiles(torchsvm.RBFKernel(0.1), x, torch.zeros(1)) is None
+    x[8998, 3] = stray
+    assert byte_tiles(torchsvm.RBFKernel(0.1), x, torch.zeros(1), may_round=False) is None
+
+
+@needs_integers
+@pytest.mark.parametrize("width", [64, 301])
+def test_rounded_bytes_are_close_despite_a_large_column(width):
+    x = torch.randn(400, width) * torch.tensor([20.0] + [1] * (width - 1)) + 3
+    kernel = torchsvm.RBFKernel(float(1 / (width * x.var())))
+    tiles, rows = byte_tiles(kernel, x.numpy(), torch.zeros(1), may_round=True)
+    assert not tiles.is_lossless
+    assert (tiles.tile(tiles.as_centres(rows), rows) - kernel(x, x)).abs().mean() < 2e-3
+
+
+def rounding_solver(x, y, C, gamma):
+    settings = {"tolerance": 0.03, "batch_size": None, "memory": 1e9, "seed": 0}
+    kernel, like = torchsvm.RBFKernel(gamma).requires_grad_(False), torch.zeros(1)
+    rows = x, torch.from_numpy(y), torch.ones(len(y))
+    return ExpansionSolver(Objective("ovo", 2, C), kernel, *rows, like, **settings)
+
+
+@needs_integers
+@pytest.mark.parametrize(("C", "gamma", "shows"), [(1, 3e-3, False), (1000, 3e-4, True)])
+def test_rounding_is_undone_where_it_shows_and_resumes_exactly(C, gamma, shows, monkeypatch):
+    monkeypatch.setattr(training_rows, "ROUNDING_WORK", 0)
+    x, y = overlapping(2000, 2, 64)
+    x = x.astype(np.float32)
+    solver, states = rounding_solver(x, y, C, gamma), {}
+    while not solver.done:
+        states[solver.is_rounded] = copy.deepcopy(solver.state_dict())
+        solver.step(solver.choose_batch())
+    assert set(states) == ({True, False} if shows else {True})
+    expected = libsvm.SVC(C=C, gamma=gamma).fit(x, y).decision_function(x)
+    assert np.abs(Scorer(solver.model())(x)[:, 0].numpy() + expected).mean() < 0.03
+    for state in states.values():
+        resumed = rounding_solver(x, y, C, gamma)
+        resumed.load_state_dict(state)
+        while not resumed.done:
+            resumed.step(resumed.choose_batch())
+        assert torch.equal(resumed.coef, solver.coef)
 
 
 @needs_integers

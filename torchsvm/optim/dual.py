@@ -144,6 +144,13 @@ class DualDescent:
         self._measure()
         self._review()
 
+    def go_on_with(self, tiles: Tiles, embedded: Tensor) -> None:
+        """Score every row afresh with other tiles, and settle all problems again."""
+        self.tiles, self.embedded = tiles, embedded
+        self.unfinished, self.seen = torch.arange(len(self.rows), device=self.rows.device), 0
+        self.in_pass.zero_()
+        self._next_pass()
+
     def result(self) -> tuple[Duals, Tensor]:
         """The coefficients, scores and bias as they stand."""
         self._put_back()

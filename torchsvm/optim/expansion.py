@@ -11,13 +11,14 @@ from torchsvm.functional.strategies import class_pairs
 from torchsvm.nn.kernels import LinearKernel
 from torchsvm.nn.svm import SVM, KernelBasis, as_centres
 from torchsvm.optim.dual import Controls, DualDescent
-from torchsvm.optim.duals import Duals
+from torchsvm.optim.duals import Duals, positions, take
 from torchsvm.optim.objective import Objective
-from torchsvm.optim.training_tiles import training_tiles
+from torchsvm.optim.training_rows import TrainingRows
 
 STACK_VALUES = {"cpu": 1 << 23, "gpu": 1 << 28}  # row values in one stack of class pairs
 MAX_STACKED_ROWS = 4096  # on a CPU, a larger pair fills the cores by itself
 KEPT_MARGINS = 20_000
+CHECKED_ROWS = 64
 SPARE_WORK = 2e8  # kernel values; too short a time to notice
 
 
@@ -31,6 +32,9 @@ class ExpansionSolver:
         start: A converged solver of the same rows and kernel and a smaller C. Its coefficients
             are still feasible and its scores still hold, so going on costs no kernel values.
     """
+
+    descent: DualDescent
+    is_rounded: bool  # whether the open stack computes with rounded rows
 
     SAVED = ("coef", "bias", "margins")
     COUNTERS = ("steps", "finished", "unsettled", "has_local_optima")
@@ -53,7 +57,7 @@ class ExpansionSolver:
     ) -> None:
         self.objective, self.kernel, self.x, self.y = objective, kernel, x, y
         self.cost = objective.C * weight
-        self.tiles, self.embedded = training_tiles(kernel, x, like, objective.bias, memory)
+        self.rows = TrainingRows(objective, kernel, x, like, memory, tolerance)
         shuffled = torch.from_numpy(np.random.default_rng(seed).permutation(len(y))).to(y.device)
         self.order = shuffled[weight[shuffled] > 0]
         self.is_paired = objective.strategy == "ovo"
@@ -93,6 +97,9 @@ class ExpansionSolver:
         if not descent.done:
             descent.step(batch)
         self.steps += 1
+        if descent.done and self.is_rounded and self._rounding_shows():
+            self.is_rounded = False
+            descent.go_on_with(*self.rows.exact)
         if descent.done or descent.is_exhausted:
             self.unsettled += len(descent.unfinished)
             self.has_local_optima |= descent.has_local_optima
@@ -117,7 +124,9 @@ class ExpansionSolver:
     def model(self) -> SVM:
         """The expansion; for the linear kernel, summed into a weight vector for each column."""
         model = self.expansion()
-        return model.collapsed(self.tiles.origin) if type(self.kernel) is LinearKernel else model
+        if type(self.kernel) is LinearKernel:
+            return model.collapsed(self.rows.exact[0].origin)
+        return model
 
     def support(self) -> Tensor:
         """Indices of the support vectors, sorted by class."""
@@ -126,14 +135,24 @@ class ExpansionSolver:
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
-        return state | {"descent": None if self.done else self.descent.state_dict()}
+        descent = None if self.done else self.descent.state_dict()
+        return state | {"descent": descent, "is_rounded": self.is_rounded}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self.SAVED:
             setattr(self, name, state[name].to(self.coef, copy=True))
         for name in self.COUNTERS:
             setattr(self, name, state[name])
-        self._open_stack(state["descent"])
+        self._open_stack(state["descent"], state.get("is_rounded", False))
+
+    def _rounding_shows(self) -> bool:
+        """Whether the scores of some rows differ much from those that the unrounded rows give."""
+        duals, rows, is_current = self.descent.duals, self.descent.rows, self.descent.in_pass
+        support, some = positions(duals.coef.any(1)), positions(is_current)[:, :CHECKED_ROWS]
+        numbers = (rows.gather(1, part) for part in (support, some))
+        exact = self.rows.exact_scores(take(duals.coef, support), *numbers)
+        error = (exact - take(duals.scores, some)) * take(is_current[:, None], some)
+        return bool(error.square().mean((1, 2)).max().sqrt() > self.controls.tolerance / 2)
 
     def _stack_pairs(self) -> list[Tensor]:
         """Pairs of like size are solved side by side, so that they share a step's overhead."""
@@ -144,7 +163,7 @@ class ExpansionSolver:
         self.by_class = labels.argsort(stable=True)  # positions in `order`
         ranked, columns = self.counts[self.pairs].sum(0).sort(descending=True, stable=True)
         sizes, negated = ranked.tolist(), (-ranked).cpu().numpy()
-        budget = STACK_VALUES["cpu" if self.y.is_cpu else "gpu"] // max(self.embedded.shape[1], 32)
+        budget = STACK_VALUES["cpu" if self.y.is_cpu else "gpu"] // max(self.rows.width, 32)
         stacks, first = [], 0
         while first < len(sizes):
             alike = int(negated.searchsorted(-0.6 * sizes[first], side="right"))
@@ -170,7 +189,8 @@ class ExpansionSolver:
         signs = torch.where(is_first, 1, -1) * (position <= last)
         return rows, signs.to(self.coef), torch.where(is_first, second - 1, first)
 
-    def _open_stack(self, state: dict[str, Any] | None = None) -> None:
+    def _open_stack(self, state: dict[str, Any] | None = None, was_rounded: bool = False) -> None:
+        self.is_rounded = self.rows.is_rounded if state is None else was_rounded
         if self.done:
             return
         if self.is_paired:
@@ -188,8 +208,7 @@ class ExpansionSolver:
         self.descent = DualDescent(
             duals,
             self.bias[self._columns()].view(len(rows), -1, 1).clone(),
-            self.tiles,
-            self.embedded,
+            *(self.rows.fastest if self.is_rounded == self.rows.is_rounded else self.rows.exact),
             rows,
             self.controls,
             state,

@@ -1,4 +1,4 @@
-"""Tiles between training rows. The dual solver indexes and stacks rows, so each is a tensor."""
+"""Tiles between sparse training rows, which the dual solver indexes and stacks as tensors."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchsvm.functional.products import large_empty, product, tensor_like, times
+from torchsvm.functional.products import large_empty, product, times
 from torchsvm.nn.kernels import LinearKernel
-from torchsvm.nn.tiles import LinearTiles, SparseTiles, Tiles, kernel_tiles
-from torchsvm.optim.grid_tiles import grid_tiles
+from torchsvm.nn.tiles import SparseTiles, Tiles
 
 LINES = 256
 LINE_SPEED = 32  # entries of a line that are read in the time of one scattered entry
@@ -70,19 +69,3 @@ class IndexedTiles(Tiles):
         assert self.gram is not None
         for part in numbers.flatten().split(LINES):
             yield self.gram.index_select(0, part)
-
-
-def training_tiles(
-    kernel: nn.Module, x: Any, like: Tensor, has_bias: bool, memory: float
-) -> tuple[Tiles, Tensor]:
-    """Tiles for these rows, and the rows as those tiles take them."""
-    if hasattr(x, "indptr"):
-        numbers = torch.arange(x.shape[0], device=like.device)[:, None]
-        return IndexedTiles(kernel, x, like, memory), numbers
-    if on_grid := grid_tiles(kernel, x, like):
-        return on_grid
-    origin = tensor_like(x[:: 1 + len(x) // 1024].mean(0), like)
-    tiles = kernel_tiles(kernel, origin)
-    if type(kernel) is LinearKernel:
-        tiles = LinearTiles(kernel, origin * has_bias)
-    return tiles, tiles.embed(x)
