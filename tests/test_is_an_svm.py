@@ -155,6 +155,14 @@ def test_pairs_of_unequal_size_keep_their_own_coefficients():
     assert np.abs(SVC(**options).fit(x, y).decision_function(x) - expected).mean() < 0.05
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+def test_huge_coefficients_that_cancel_keep_their_scores(classes):
+    x, y = overlapping(3000, classes)
+    x, options = x.astype(np.float32), {"C": 3000, "gamma": 3e-4, "decision_function_shape": "ovo"}
+    expected = SVC(tol=1e-3, **options).fit(x.astype(np.float64), y).decision_function(x)
+    assert np.abs(SVC(**options).fit(x, y).decision_function(x) - expected).mean() < 0.04
+
+
 def test_few_rows_are_solved_closely_by_default():
     x, y = overlapping(60, 2, 12)
     options = {"kernel": "poly", "C": 100, "decision_function_shape": "ovo"}

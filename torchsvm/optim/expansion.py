@@ -1,5 +1,6 @@
 """The exact SVM: a kernel expansion over the support vectors, solved in the dual."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -116,16 +117,18 @@ class ExpansionSolver:
         sizes = None
         if self.is_paired and classes > 2:
             sizes = self.y[support].bincount(minlength=classes).tolist()
-        vectors = rows_like(self.x[support.cpu().numpy()], self.coef)
-        basis = KernelBasis(self.kernel, as_centres(vectors, self.coef))
+        coef = self.coef[support].to(self._summing_dtype(support))
+        vectors = rows_like(self.x[support.cpu().numpy()], coef)
+        kernel = self.kernel if coef.dtype == self.coef.dtype else deepcopy(self.kernel).double()
+        basis = KernelBasis(kernel, as_centres(vectors, coef))
         shape = (self.x.shape[1], classes, self.objective.strategy)
-        return SVM(*shape, basis, self.coef[support], self.bias.clone(), sizes)
+        return SVM(*shape, basis, coef, self.bias.to(coef, copy=True), sizes)
 
     def model(self) -> SVM:
         """The expansion; for the linear kernel, summed into a weight vector for each column."""
         model = self.expansion()
         if type(self.kernel) is LinearKernel:
-            return model.collapsed(self.rows.exact[0].origin)
+            return model.collapsed(self.rows.exact[0].origin.to(model.coef))
         return model
 
     def support(self) -> Tensor:
@@ -144,6 +147,20 @@ class ExpansionSolver:
         for name in self.COUNTERS:
             setattr(self, name, state[name])
         self._open_stack(state["descent"], state.get("is_rounded", False))
+
+    def _summing_dtype(self, support: Tensor) -> torch.dtype:
+        """A model sums class after class, so its sums grow far larger than training's before they
+        cancel. With a large C, float32 would leave little of the result.
+        """
+        if not len(support):
+            return self.coef.dtype
+        tiles, embedded = self.rows.fastest
+        some = embedded[support[:: 1 + len(support) // CHECKED_ROWS]][None]
+        typical = tiles.tile(tiles.as_centres(some), some).abs().mean()
+        sums = self.coef.new_zeros(self.objective.num_classes, self.coef.shape[1])
+        largest = sums.index_add_(0, self.y[support], self.coef[support].abs()).max()
+        rounding = torch.finfo(self.coef.dtype).eps * typical * largest
+        return torch.float64 if rounding > self.controls.tolerance / 4 else self.coef.dtype
 
     def _rounding_shows(self) -> bool:
         """Whether the scores of some rows differ much from those that the unrounded rows give."""
