@@ -1,9 +1,11 @@
 """Streamed training on the generated task: memory, a race from text files, and kill -9.
 
-It writes about 16 GB under --scratch. Every time is a whole process's, imports included.
+It writes about 16 GB under --scratch. Times are whole processes' unless a line says otherwise.
 """
 
 import argparse
+import contextlib
+import io
 import json
 import os
 import random
@@ -122,10 +124,22 @@ def race(scratch):
             flush=True,
         )
     fit(scratch, train)
-    fit(scratch, train, "--model.n_components", 1024)
-    fit(scratch, train, "--model.n_components", 1024, "--model.max_iter", 100)
-    vowpal_wabbit(scratch)
-    fit(scratch, train, "--model.kernel", "linear")
+    fit(scratch, train, "--model.max_iter", 32)
+    for _ in range(3):
+        vowpal_wabbit(scratch)
+        fit(scratch, train, "--model.kernel", "linear")
+        seconds = in_own_process(after_imports, scratch, train)
+        print(f"  the same without the imports: {seconds:.1f} s", flush=True)
+
+
+def after_imports(scratch, train):
+    from torchsvm.cli import fit
+
+    shutil.rmtree(scratch / "cache")
+    options = ["--overwrite", "--data.holdout", "0", "--model.kernel", "linear"]
+    paths = ["--out", scratch / "run", "--data.train", train, "--data.cache_dir", scratch / "cache"]
+    with contextlib.redirect_stderr(io.StringIO()):
+        return timed(fit.run, [*options, *map(str, paths)])[1]
 
 
 def vowpal_wabbit(scratch):
@@ -134,6 +148,8 @@ def vowpal_wabbit(scratch):
         "test": generated(scratch, TEST_ROWS, "vw", 1),
     }
     for split, folder in files.items():
+        if (scratch / f"{split}.vw").exists():
+            continue
         with (scratch / f"{split}.vw").open("wb") as joined:
             for part in sorted(folder.iterdir()):
                 joined.write(part.read_bytes())
