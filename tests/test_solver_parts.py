@@ -200,6 +200,16 @@ def test_scorer_matches_the_module(rows, options, device):
     torch.testing.assert_close(Scorer(svm)(x), svm.column_scores(x), atol=1e-3, rtol=1e-3)
 
 
+def test_the_module_gives_the_same_scores_and_gradients_in_pieces(monkeypatch):
+    svm = torchsvm.SVC().fit(*overlapping()).module_
+    x, results = torch.randn(300, 6, dtype=svm.coef.dtype, requires_grad=True), []
+    for values in (1 << 30, 1):
+        monkeypatch.setattr("torchsvm.nn.svm.PIECE_VALUES", values)
+        scores = svm.column_scores(x)
+        results.append((scores, *torch.autograd.grad(scores.square().sum(), [x, svm.coef])))
+    torch.testing.assert_close(*results)
+
+
 def test_no_stray_tensor_in_the_module():
     basis = KernelBasis(torchsvm.RBFKernel(1.0), torch.zeros(6, 4))
     svm = SVM(4, 3, "ovo", basis, torch.zeros(6, 2), torch.zeros(3), [1, 2, 3]).to("meta")

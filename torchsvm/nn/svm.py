@@ -10,6 +10,8 @@ from torchsvm.functional.strategies import Strategy, class_pairs, pair_columns
 from torchsvm.nn.features import check_width
 from torchsvm.nn.head import class_scores
 
+PIECE_VALUES = 1 << 20
+
 
 class KernelBasis(nn.Module):
     """``kernel(x, centres)``. The centres are support vectors or landmarks, dense or sparse COO."""
@@ -87,7 +89,7 @@ class SVM(nn.Module):
         """Pair scores for one-vs-one, where positive favours the first class; else class scores."""
         check_width(x, self.in_features)
         rows = x.reshape(-1, self.in_features).to(self.coef.dtype)
-        scores = self._combine(rows if self.basis is None else self.basis(rows)) + self.bias
+        scores = (rows @ self.coef if self.basis is None else self._expand(rows)) + self.bias
         return scores.reshape(*x.shape[:-1], len(self.bias))
 
     def penalty(self) -> Tensor:
@@ -120,6 +122,14 @@ class SVM(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.num_classes}, {self.strategy!r}, size={len(self.coef)}"
+
+    def _expand(self, rows: Tensor) -> Tensor:
+        """On a CPU, in pieces whose kernel values stay in the cache. A traced graph has no loop."""
+        assert self.basis is not None
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or not rows.is_cpu:
+            return self._combine(self.basis(rows))
+        size = max(PIECE_VALUES // max(len(self.coef), 1), 2 * self.in_features, 64)
+        return torch.cat([self._combine(self.basis(piece)) for piece in rows.split(size)])
 
     def _combine(self, values: Tensor) -> Tensor:
         if self.class_sizes is None:
