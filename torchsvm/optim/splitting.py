@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from torchsvm.functional.products import affine, product
+from torchsvm.optim.cholesky import invert_factor
 from torchsvm.optim.duals import Duals, total
 
 ITERATIONS, JOINT_ITERATIONS, MAX_ROUNDS = 20, 10, 4  # joint projections are slow
 RELAXATION = 1.7
 PROJECTION_SHARE = 0.05  # of the step's effect on the model, that the last projection may add
-LEAF = 64
 INERTIA, MAX_INERTIA = 3.0, 1e3
 
 
@@ -47,7 +47,7 @@ def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack
 
 def is_nearly_definite(gram: Tensor, rho: Tensor) -> bool:
     """Whether ``rho`` dwarfs any negative eigenvalues, as `splitting_step` needs it to."""
-    return not _invert_factor(_damped(gram, rho / 4), torch.zeros_like(gram)).any()
+    return not invert_factor(_damped(gram, rho / 4), torch.zeros_like(gram)).any()
 
 
 def _inertia(batch: Duals, slope: Tensor, rho: Tensor) -> Tensor | float:
@@ -75,29 +75,9 @@ def _preconditioner(gram: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
     """``(gram + rho I)^-1``, with ``rho`` raised until that is positive definite."""
     while True:
         root = torch.zeros_like(gram)
-        failed = _invert_factor(_damped(gram, rho), root)
+        failed = invert_factor(_damped(gram, rho), root)
         if not failed.any():
             return product(root, root), rho
         if not (gram.isfinite().all() and rho.isfinite().all() and rho.all()):
             raise ValueError("the kernel's values overflow or are NaN: scale the features")
         rho = torch.where(failed[:, None, None], 4 * rho, rho)
-
-
-def _invert_factor(matrix: Tensor, root: Tensor) -> Tensor:
-    """Fill `root` so that ``root @ root.mT`` inverts `matrix`. Tells which have no such root.
-
-    This is Cholesky by halves, in matrix products. At these sizes LAPACK's own inverse is slower,
-    and its threads stall a hundredfold when another program wants a core.
-    """
-    size = matrix.shape[1]
-    if size <= LEAF or not matrix.is_cpu:
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        identity = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
-        root.copy_(torch.linalg.solve_triangular(factor, identity, upper=False).mT)
-        return failed > 0
-    a, b = slice(size // 2), slice(size // 2, size)
-    failed = _invert_factor(matrix[:, a, a], root[:, a, a])
-    below = product(matrix[:, b, a], root[:, a, a].mT)
-    failed |= _invert_factor(matrix[:, b, b] - product(below, below), root[:, b, b])
-    root[:, a, b] = product(product(root[:, a, a], below), root[:, b, b].mT).neg_()
-    return failed

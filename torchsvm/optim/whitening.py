@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchsvm.functional.products import product, tensor_like
 from torchsvm.nn.features import inverse_root
+from torchsvm.optim.cholesky import invert_factor
 
 MAX_FULL_WIDTH = 8192  # beyond this the eigenvectors cost more than they save
 PENALTY_WEIGHT = 10.0  # about one over the curvature of the loss
@@ -77,14 +78,13 @@ def full_whitening(
 def inverse_factor(gram: Tensor, is_definite: bool) -> Tensor:
     """A `root` for `full_whitening`. Cholesky's takes a fifth of the time of the symmetric one."""
     if is_definite:
-        identity = torch.eye(len(gram), dtype=torch.float64, device=gram.device)
         # About the most that rounded entries can lower an eigenvalue. More would cost accuracy.
         rounding = gram.amax() * len(gram) ** 0.5 * torch.finfo(gram.dtype).eps
-        factor, failed = torch.linalg.cholesky_ex(gram + rounding.clamp_min(1e-12) * identity)
-        if not failed:
-            return (
-                torch.linalg.solve_triangular(factor, identity, upper=False).to(gram).contiguous()
-            )
+        raised = gram.to(torch.float64, copy=True)
+        raised.diagonal().add_(rounding.clamp_min(1e-12))
+        root = torch.zeros_like(raised)
+        if not invert_factor(raised[None], root[None]):
+            return root.T.to(gram).contiguous()
     return inverse_root(gram)
 
 
