@@ -73,20 +73,23 @@ class Tiles:
         sums = coef.new_zeros(*coef.shape[:-1], length)
         if not count or not length:
             return sums
-        height = min(count, max(BAND, self.size // length // BAND * BAND))
-        width = 1 << (self.size // height).bit_length() - 1
-        stacks: Any = [(sums, coef, centres, rows)]
-        if coef.ndim == 3:
-            # Only a single matrix gets the fastest product, which large ones repay.
-            is_large = count * length * rows.shape[-1] >= LONE_WORK and coef.is_cpu
-            depth = 1 if is_large else max(1, self.size // (count * length))
-            stacks = zip(*(part.split(depth) for part in stacks[0]), strict=True)
-        for totals, weights, bases, points in stacks:
-            bands = list(zip(weights.split(height, -1), chunks(bases, height), strict=True))
-            for total, chunk in zip(totals.split(width, -1), chunks(points, width), strict=True):
-                for band in bands:
-                    total += self._weighted_sum(*band, chunk)
+        if coef.ndim == 2:
+            self._add_terms(sums, coef, centres, rows)
+            return sums
+        # Only a single matrix gets the fastest product, which large ones repay.
+        is_large = count * length * rows.shape[-1] >= LONE_WORK and coef.is_cpu
+        depth = 1 if is_large else max(1, self.size // (count * length))
+        for stack in zip(*(part.split(depth) for part in (sums, coef, centres, rows)), strict=True):
+            self._add_terms(*stack)
         return sums
+
+    def _add_terms(self, sums: Tensor, coef: Tensor, centres: Any, rows: Any) -> None:
+        height = min(centres.shape[-2], max(BAND, self.size // rows.shape[-2] // BAND * BAND))
+        width = 1 << (self.size // height).bit_length() - 1
+        bands = list(zip(coef.split(height, -1), chunks(centres, height), strict=True))
+        for total, chunk in zip(sums.split(width, -1), chunks(rows, width), strict=True):
+            for weights, band in bands:
+                total += self._weighted_sum(weights, band, chunk)
 
     def _weighted_sum(self, coef: Tensor, centres: Any, rows: Any) -> Tensor:
         if coef.ndim == 3 and len(coef) > 1:

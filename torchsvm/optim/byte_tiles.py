@@ -4,7 +4,7 @@ Pixels and flags lose nothing by it. For other rows, the solver checks that its 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ class ByteTiles(Tiles):
     centre in the second, so that the slots add nothing to their product.
     """
 
-    def __init__(self, kernel: RBFKernel, step: float, is_lossless: bool, like: Tensor) -> None:
+    def __init__(self, kernel: RBFKernel, step: float, like: Tensor, is_lossless: bool) -> None:
         super().__init__(kernel, like)
         self.scale = float(kernel.gamma) * step**2 * math.log2(math.e)
         self.is_lossless = is_lossless
@@ -52,12 +52,22 @@ def byte_tiles(
     if not (suits and MIN_WIDTH <= width <= MAX_WIDTH and has_integer_product(like.device)):
         return None
     blocks = torch.from_numpy(x).split(max(32, BLOCK_VALUES // width // 32 * 32))
-    for is_lossless in (True, False)[: 1 + may_round]:
-        turn = (lambda block: block) if is_lossless else _rotation(blocks[0])
-        step, embedded = _in_bytes(blocks, turn, is_lossless)
-        if embedded is not None and float(kernel.gamma) * step**2 <= WIDEST_STEP**2:
-            return ByteTiles(kernel, step, is_lossless, like), embedded
-    return None
+    per_width = math.sqrt(float(kernel.gamma))
+    low, step = _levels(blocks)
+    if step * per_width <= WIDEST_STEP and all(
+        _is_on_levels((block - low) / step) for block in blocks
+    ):
+        embedded = _in_bytes(blocks, len(x), low, step)
+        return ByteTiles(kernel, step, like, is_lossless=True), embedded
+    if not may_round:
+        return None
+    turn = _rotation(blocks[0])
+    low, step = _levels(map(turn, blocks))
+    deviation = float(turn(blocks[0]).var(0, correction=0).mean().sqrt())
+    if not (step * per_width <= WIDEST_STEP and step < COARSEST_STEP * deviation):
+        return None
+    embedded = _in_bytes(map(turn, blocks), len(x), low, step)
+    return ByteTiles(kernel, step, like, is_lossless=False), embedded
 
 
 def _rotation(sample: Tensor) -> Callable[[Tensor], Tensor]:
@@ -77,24 +87,25 @@ def _rotation(sample: Tensor) -> Callable[[Tensor], Tensor]:
     return turn
 
 
-def _in_bytes(
-    blocks: Sequence[Tensor], turn: Callable[[Tensor], Tensor], must_be_lossless: bool
-) -> tuple[float, Tensor | None]:
-    """The step between levels and the embedded rows, unless rounding would be too coarse."""
-    ends = [(values.amin(0), values.amax(0)) for values in map(turn, blocks)]
+def _levels(blocks: Iterable[Tensor]) -> tuple[Tensor, float]:
+    """Each column's lowest value, and the step at which 256 levels span the widest column."""
+    ends = [(block.amin(0), block.amax(0)) for block in blocks]
     lows, highs = map(torch.stack, zip(*ends, strict=True))
     low = lows.amin(0)
-    step = float((highs.amax(0) - low).max()) / 255 or 1.0
-    deviation = float(turn(blocks[0]).var(0, correction=0).mean().sqrt())
-    if not (must_be_lossless or step < COARSEST_STEP * deviation):
-        return step, None
-    sizes, width = list(map(len, blocks)), len(low)
-    embedded = large_empty(sum(sizes), -(-width // 4) * 4 + 8, like=low.to(torch.int8))
-    for block, rows in zip(blocks, embedded.split(sizes), strict=True):
-        position = (turn(block) - low).div_(step)
-        level = position.round()
-        if must_be_lossless and not position.sub_(level).abs_().max() <= LOSSLESS:
-            return step, None
-        rows.zero_()[:, :width] = level.sub_(128)
+    return low, float((highs.amax(0) - low).max()) / 255 or 1.0
+
+
+def _is_on_levels(position: Tensor) -> bool:
+    return bool((position - position.round()).abs_().max() <= LOSSLESS)
+
+
+def _in_bytes(blocks: Iterable[Tensor], count: int, low: Tensor, step: float) -> Tensor:
+    """All `count` rows as `ByteTiles` takes them."""
+    width, first = len(low), 0
+    embedded = large_empty(count, -(-width // 4) * 4 + 8, like=low.to(torch.int8))
+    for block in blocks:
+        rows = embedded[first : (first := first + len(block))].zero_()
+        level = (block - low).div_(step).round_().sub_(128)
+        rows[:, :width] = level
         rows.view(torch.int32)[:, -2] = level.square_().int().sum(1, dtype=torch.int32)
-    return step, embedded
+    return embedded

@@ -222,10 +222,11 @@ class ExpansionSolver:
         duals = Duals.at_zero(self.objective, signs, self.cost[rows][:, None] * self.is_real[:, :1])
         duals.coef = self.coef.take(self.places) * self.is_real
         duals.scores = self.scores.take(self.places)
+        gave_up_rounding = self.rows.is_rounded and not self.is_rounded
         self.descent = DualDescent(
             duals,
             self.bias[self._columns()].view(len(rows), -1, 1).clone(),
-            *(self.rows.fastest if self.is_rounded == self.rows.is_rounded else self.rows.exact),
+            *(self.rows.exact if gave_up_rounding else self.rows.fastest),
             rows,
             self.controls,
             state,

@@ -76,9 +76,8 @@ def search(
             weight = np.ones(len(held)) if held.weight is None else held.weight
             start, last = None, None
             for one in racing:
-                with (
-                    warnings.catch_warnings()
-                ):  # only the final fit's convergence concerns the user
+                with warnings.catch_warnings():
+                    # Only the final fit's convergence concerns the user.
                     warnings.simplefilter("ignore", ConvergenceWarning)
                     start = start if last and last.gamma == one.gamma else None
                     module = fit(trials[one], train, classes, device, start=start)
