@@ -125,6 +125,7 @@ def race(scratch):
         )
     fit(scratch, train)
     fit(scratch, train, "--model.max_iter", 32)
+    join_for_vowpal_wabbit(scratch)
     for _ in range(3):
         vowpal_wabbit(scratch)
         fit(scratch, train, "--model.kernel", "linear")
@@ -142,17 +143,18 @@ def after_imports(scratch, train):
         return timed(fit.run, [*options, *map(str, paths)])[1]
 
 
-def vowpal_wabbit(scratch):
+def join_for_vowpal_wabbit(scratch):
     files = {
         "train": generated(scratch, RACE_ROWS, "vw"),
         "test": generated(scratch, TEST_ROWS, "vw", 1),
     }
     for split, folder in files.items():
-        if (scratch / f"{split}.vw").exists():
-            continue
         with (scratch / f"{split}.vw").open("wb") as joined:
             for part in sorted(folder.iterdir()):
                 joined.write(part.read_bytes())
+
+
+def vowpal_wabbit(scratch):
     vw = [sys.executable, "-m", "vowpalwabbit", "--quiet", "--loss_function", "hinge"]
     model, scores = scratch / "model.vw", scratch / "scores.txt"
     _, seconds = timed(subprocess.check_call, [*vw, "-d", scratch / "train.vw", "-f", model])
