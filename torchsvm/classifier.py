@@ -56,16 +56,17 @@ class Classifier:
         return _join([self._decide(columns) for columns in self._column_chunks(x)])
 
     def probabilities(self, x: Any) -> Tensor:
-        calibration, is_paired = (
-            self.calibration.to(self.svm.coef.device),
-            self.svm.strategy == "ovo",
-        )
-        return _join(
-            [
-                calibration(self.to_class_scores(columns), columns if is_paired else None)
-                for columns in self._column_chunks(x)
-            ]
-        )
+        return self.predict_with_probabilities(x)[1]
+
+    def predict_with_probabilities(self, x: Any) -> tuple[Tensor, Tensor]:
+        """Class indices and probabilities, from one scoring of the rows."""
+        calibration = self.calibration.to(self.svm.coef.device)
+        indices, shares = [], []
+        for columns in self._column_chunks(x):
+            pair_scores = columns if self.svm.strategy == "ovo" else None
+            indices.append(self._decide(columns))
+            shares.append(calibration(self.to_class_scores(columns), pair_scores))
+        return _join(indices), _join(shares)
 
     def calibrate(self, batches: Iterable[Any]) -> None:
         """Fit the probabilities to batches of rows, class indices and perhaps weights."""

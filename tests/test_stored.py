@@ -1,0 +1,90 @@
+"""What release 0.2.0 wrote, at commit 072362f. Never regenerate these files."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+
+import torchsvm
+from torchsvm.cli import main
+
+RELEASE = Path(__file__).parent / "stored/release-0.2.0"
+EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+PICKLES = [name for name in EXPECTED if name != "backbone"]
+
+
+def rows_for(name):
+    x = np.load(RELEASE / "rows.npz")["x"]
+    if name == "table":
+        return pd.read_csv(RELEASE / "table.csv")
+    if name.startswith("sparse"):
+        return sparse.csr_array(np.c_[x, np.zeros((len(x), 60), np.float32)])
+    return pd.DataFrame(x, columns=list("abcd")) if name == "exact" else x
+
+
+def unpickled(name):
+    return pickle.loads((RELEASE / f"pickles/{name}.pkl").read_bytes())
+
+
+def assert_predicts_as_it_did(model, name):
+    rows, expected = rows_for(name)[-12:], EXPECTED[name]
+    assert model.predict(rows).tolist() == expected["labels"]
+    np.testing.assert_allclose(model.decision_function(rows), expected["scores"], atol=1e-4)
+    np.testing.assert_allclose(model.predict_proba(rows), expected["probabilities"], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["exact", "exact-linear", "nystrom", "table"])
+def test_model_folders_open(name):
+    assert_predicts_as_it_did(torchsvm.load(RELEASE / "models" / name), name)
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_pickles_open_and_can_be_stored_again(name, tmp_path):
+    model = unpickled(name)
+    assert_predicts_as_it_did(model, name)
+    assert_predicts_as_it_did(pickle.loads(pickle.dumps(model)), name)
+    model.save(tmp_path)
+    assert_predicts_as_it_did(torchsvm.load(tmp_path), name)
+
+
+@pytest.mark.parametrize("name", ["exact", "exact-linear", "nystrom", "fourier", "sparse-linear"])
+def test_pickles_go_on_learning(name):
+    model, x, y = unpickled(name), rows_for(name), np.load(RELEASE / "rows.npz")["y"]
+    before = model.predict(x)
+    model.partial_fit(x[120:], y[120:])
+    assert np.mean(model.predict(x) == before) > 0.75
+    assert model.score(x, y) > np.mean(before == y) - 0.02
+
+
+def test_a_pickled_exact_linear_model_keeps_its_support_vectors():
+    model = unpickled("exact-linear")
+    np.testing.assert_array_equal(model.support_vectors_, rows_for("exact-linear")[model.support_])
+
+
+def test_an_unfitted_pickle_fits():
+    model, rows = unpickled("unfitted"), np.load(RELEASE / "rows.npz")
+    assert model.C == 7
+    assert model.fit(rows["x"], rows["y"]).score(rows["x"], rows["y"]) > 0.7
+
+
+def test_a_run_with_a_backbone_opens():
+    scores = torchsvm.load_network(RELEASE / "models/backbone")(torch.tensor(rows_for("")[-12:]))
+    np.testing.assert_allclose(scores.detach(), EXPECTED["backbone"]["scores"], atol=1e-3)
+
+
+@pytest.mark.parametrize("run", ["exact", "default-nystrom", "fourier", "ova", "network"])
+def test_stopped_runs_resume(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
+    main(f"fit --config stopped/{run}/config.yaml --out whole --trainer.max_steps -1".split())
+    main(f"fit --out stopped/{run} --resume --trainer.max_steps -1".split())
+    x = torch.tensor(rows_for(run + "-rows"))
+    whole, resumed = (
+        torchsvm.load_network(out)(x).argmax(1) for out in ("whole", f"stopped/{run}")
+    )
+    assert (whole == resumed).float().mean() > (0.8 if run == "network" else 0.97)
