@@ -201,7 +201,12 @@ def test_classes_from_the_config_are_rebuilt(cli, options):
     assert (
         json.loads(cli("test run test.csv --json"))["accuracy"] == metrics()["val_accuracy"] > 0.8
     )
-    assert torchsvm.load_network("run")(torch.zeros(5, 4)).shape == (5, 3)
+    rows = table(100, 1).drop(columns="ring")
+    schema = json.loads(Path("run/model.json").read_text())["schema"]
+    rows["colour"] = rows["colour"].map(schema["columns"][2]["categories"].index)
+    scores = torchsvm.load_network("run")(torch.tensor(rows.to_numpy()))
+    labels = np.array(schema["classes"])[scores.argmax(1)]
+    assert labels.tolist() == cli("predict run test.csv").split()[1:]
 
 
 def test_predict_and_help_stay_light(cli):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmetrics.functional.classification import multiclass_confusion_matrix
 
 MAX_REPORTED_MATRIX = 200
+STANDARD_ERRORS = 2.5  # luck gives a useless model this lead on under 1% of tries
 
 
 def confusion(predict: Callable[[Any], Tensor], batches: Iterable[Any], classes: int) -> Tensor:
@@ -43,6 +44,29 @@ def report(counts: Tensor, classes: Sequence[Any]) -> dict[str, Any]:
     if len(classes) <= MAX_REPORTED_MATRIX:
         result["confusion_matrix"] = counts[:-1].tolist()
     return result
+
+
+def beats_guessing(counts: Tensor) -> bool:
+    """Whether a `confusion` shows more than luck, in accuracy or in the classes' mean recall.
+
+    Class weights give up accuracy for recall, and so may finding a rare class. A model that
+    ignores its input has neither. Rows of a single class can show nothing against the model.
+    """
+    known = counts[:-1].double()
+    hits, true, rows = known.diagonal(), known.sum(1), known.sum()
+    if (present := true > 0).sum() < 2:
+        return True
+    commonest = true.max() / rows
+    accuracy = hits.sum() / rows, commonest, commonest * (1 - commonest) / rows
+    # Guessing each class as often as the model predicts it would recall that share of it.
+    share, sizes = (known.sum(0) / rows)[present], true[present]
+    variance = (share * (1 - share) / sizes).mean() / len(sizes)
+    recall = (hits[present] / sizes).mean(), share.mean(), variance
+    # On a handful of rows nothing is beyond luck, so there it is enough to halve the errors.
+    return any(
+        score - guess > min(STANDARD_ERRORS * spread.sqrt(), (1 - guess) / 2)
+        for score, guess, spread in (accuracy, recall)
+    )
 
 
 def table(result: dict[str, Any]) -> str:

@@ -16,10 +16,10 @@ def run(arguments: Sequence[str]) -> None:
     if options.file.exists() and not options.overwrite:
         raise FileExistsError(f"{options.file} exists; pass --overwrite to replace it")
 
-    from torchsvm.cli.run_folder import RunFolder
     from torchsvm.export import export_onnx
+    from torchsvm.runs.network import open_model
 
-    classifier, backbone = RunFolder(options.run).open()
+    classifier, backbone = open_model(options.run)
     if backbone is not None:
         raise ValueError(
             "a run with a backbone exports as torch.onnx.export(load_network(run), ...)"

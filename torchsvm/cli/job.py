@@ -2,34 +2,48 @@
 
 import gc
 import time
+import warnings
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from torchsvm.classifier import Classifier
-from torchsvm.cli import end_to_end, say, sources
-from torchsvm.cli.config import DataSettings, NetworkSettings, dump
-from torchsvm.cli.run_folder import RunFolder, shaped, through
+from torchsvm.cli import end_to_end, processes, say, sources
+from torchsvm.cli.config import DataSettings, NetworkSettings, dump, refuse_other_model
 from torchsvm.data import Dataset
 from torchsvm.data.collect import class_indices
-from torchsvm.evaluation import confusion, report
+from torchsvm.data.errors import listing
+from torchsvm.data.spelling import Lookup
+from torchsvm.evaluation import beats_guessing, confusion, report
 from torchsvm.nn.backbones import extract
+from torchsvm.runs.folder import Record, RunFolder
+from torchsvm.runs.network import open_model, pack_run, shaped, through
 from torchsvm.settings import Settings
 from torchsvm.training import fitting
-from torchsvm.training.checkpoints import AtomicCheckpointIO, Checkpoints, Stopped
+from torchsvm.training.checkpoints import (
+    DATA_CHANGED,
+    AtomicCheckpointIO,
+    Checkpoints,
+    Stopped,
+    rows_checksum,
+)
 from torchsvm.training.datamodule import Blocks, SVMDataModule
 from torchsvm.training.module import SVMModule
 from torchsvm.training.progress import Progress
 from torchsvm.training.quiet import without_lightning_advice
 
 NETWORK_EPOCHS = 10
+SAMPLED_ROWS = 2000  # enough to tell a model from a guess, and quick to score
 
 
 class Job:
@@ -52,37 +66,66 @@ class Job:
         self.shows_progress = config.trainer.enable_progress_bar
         self.metrics: dict[str, Any] = {}
         self.progress = Progress(self.shows_progress)
-        self.folder = RunFolder(config.out) if config.out else RunFolder.unused()
+        self.rows_checksum = cache(self._rows_checksum)
 
     def run(self) -> None:
         with without_lightning_advice():
+            self._choose_folder()
+            self.device, config = self.trainer.strategy.root_device, self.config
+            record = Record(dump(self.parser, config), grid=self.grid())
+            claim = self.folder.claimed(record, config.resume, config.overwrite)
+            with claim if self.trainer.is_global_zero else nullcontext():
+                self._run_in_folder()
+
+    def grid(self) -> dict[str, Any] | None:
+        """What to search before training."""
+        return None
+
+    def tune(self, record: Record) -> None:
+        raise ValueError(
+            f"the run stopped in its search: torchsvm tune --out {self.folder.path} --resume"
+        )
+
+    def _choose_folder(self) -> None:
+        """Only a Trainer knows whether this process is the one that writes."""
+        out = self.config.out
+        for folder in [RunFolder(out)] if out else RunFolder.unused():
+            self.folder = folder
             self.trainer = self._make_trainer()
-            self.device = self.trainer.strategy.root_device
-            if (
-                self.config.resume
-                and self.folder.metrics.exists()
-                and not self.folder.checkpoint.exists()
-            ):
-                self._say(f"The run in {self.folder.path} has already finished.")
+            if out or not self.trainer.is_global_zero or folder.create():
                 return
-            leads = self.trainer.is_global_zero
-            if leads and self.folder.files() and not (self.config.resume or self.config.overwrite):
-                raise FileExistsError(
-                    f"{self.folder.path} already holds a run; pass --resume, --overwrite or "
-                    "another --out"
-                )
-            self.prepare()
-            started = time.perf_counter()
-            module = self._module()
-            if leads:
-                self.folder.begin(dump(self.parser, self.config), keep=self.config.resume)
-            classifier = self._train(module)
-            self.metrics["fit_seconds"] = time.perf_counter() - started
-            if leads:
-                self._finish(classifier)
+
+    def _run_in_folder(self) -> None:
+        folder, leads = self.folder, self.trainer.is_global_zero
+        if self.config.resume and leads:
+            refuse_other_model(self.parser, self.config, folder)
+        if self.config.resume and folder.is_finished():
+            open_model(folder.path)  # or it names what is missing
+            self._say(f"The run in {folder.path} has already finished.")
+            return
+        self.prepare()
+        if leads:
+            self._search_once()
+        started = time.perf_counter()
+        module = self._module()
+        if leads:
+            folder.begin(dump(self.parser, self.config))
+        classifier = self._train(module)
+        self.metrics["fit_seconds"] = time.perf_counter() - started
+        if leads:
+            self._finish(classifier)
+
+    def _search_once(self) -> None:
+        record = self.folder.record()
+        if record and record.grid is not None:
+            self.tune(record)
+        elif record and record.searched_rows and record.searched_rows != self.rows_checksum():
+            raise ValueError(f"cannot resume the run in {self.folder.path}: {DATA_CHANGED}")
+        if search := self.folder.saved_search():
+            self.metrics["search"] = search
 
     def prepare(self) -> None:
-        """Read the data. Nothing of an earlier run is touched until that has worked."""
+        """Read the data."""
         if self.built.datamodule is not None:
             self.sources = sources.from_datamodule(self.built.datamodule)
         else:
@@ -93,6 +136,9 @@ class Job:
             self._say(
                 f"{len(self.sources.train):,} training rows; {self.sources.schema.describe()}"
             )
+        if isinstance(self.settings.class_weight, dict) and not self.is_end_to_end:
+            weights = self._weights_by_class(self.settings.class_weight)
+            self.settings = replace(self.settings, class_weight=weights)
 
     @cached_property
     def datamodule(self) -> SVMDataModule:
@@ -107,22 +153,49 @@ class Job:
             classes = range(len(classes))  # the features come with indices; `_finish` names them
         return SVMDataModule(*splits, classes=classes)
 
+    def _weights_by_class(self, given: dict[Any, float]) -> dict[Any, float]:
+        """A config's labels are matched as a file's are. One that matches no class is a typo."""
+        self.datamodule.setup()
+        names = self.sources.schema.classes if self.sources.schema else self.datamodule.classes
+        find = Lookup(names)
+        weights: dict[Any, float] = {}
+        for label, weight in given.items():
+            if (index := find(label)) < 0:
+                raise ValueError(
+                    f"model.class_weight names {label!r}, which is not among {listing(names)}"
+                )
+            if weights.setdefault(self.datamodule.classes[index], weight) != weight:
+                raise ValueError(f"model.class_weight has two weights for {names[index]!r}")
+        return weights
+
+    def _rows_checksum(self) -> str | None:
+        if isinstance(self.sources.train, Dataset):
+            return rows_checksum(self.sources.train)
+        if self.is_end_to_end:  # a loader may draw other rows in every epoch
+            return None
+        # A backbone's features round differently on other hardware.
+        return rows_checksum(self.datamodule.sets["train"], self.network.backbone is not None)
+
     def _make_trainer(self) -> Trainer:
         options = self.built.trainer.as_dict()
-        checkpoints = Checkpoints(self.folder.checkpoint, self.config.checkpoint_seconds)
+        seconds = self.config.checkpoint_seconds
+        self.checkpoints = Checkpoints(self.folder.checkpoint, seconds, self.rows_checksum)
         additions: dict[str, list[Any]] = {
-            "callbacks": [self.progress, checkpoints],
+            "callbacks": [self.progress, self.checkpoints],
             "plugins": [AtomicCheckpointIO()],
         }
         for name, ours in additions.items():
             given = options[name] or []
             options[name] = [*ours, *(given if isinstance(given, list) else [given])]
+        if not any(isinstance(plugin, ClusterEnvironment) for plugin in options["plugins"]):
+            options["plugins"] += processes.fit_to_launcher(options)
         options["enable_progress_bar"] = False  # Lightning's bar writes to stdout
         options["default_root_dir"] = options["default_root_dir"] or self.folder.path
         if self.is_end_to_end and options["max_epochs"] == options["max_steps"] == -1:
             options["max_epochs"] = NETWORK_EPOCHS
         try:
-            return Trainer(**options)
+            with processes.without_slurm_detection():
+                return Trainer(**options)
         except MisconfigurationException as error:
             raise ValueError(str(error)) from None
 
@@ -131,13 +204,13 @@ class Job:
             return end_to_end.network_module(self.settings, self.network, self.sources.train)
         module = SVMModule(**vars(self.settings))
         self.datamodule.setup()
-        # Planning refuses bad settings, and should do so before an earlier run is overwritten.
         plan = module.plan_for(self.datamodule.sets["train"], self.datamodule.classes)
         self._say(f"Model: {plan.describe()}")
         return module
 
     def _train(self, module: Any) -> Classifier:
-        resumes = self.config.resume and self.folder.checkpoint.exists()
+        resumes = self.config.resume and self.folder.has_own_checkpoint()
+        advice = f"To go on: torchsvm fit --out {self.folder.path} --resume"
         data: dict[str, Any]
         if self.is_end_to_end:
             data = {
@@ -150,9 +223,14 @@ class Job:
             data = {"datamodule": self.datamodule}
         try:
             checkpoint = self.folder.checkpoint if resumes else None
-            self.trainer.fit(module, **data, ckpt_path=checkpoint, weights_only=True)
+            with (
+                processes.without_slurm_detection(),
+                self.checkpoints.blamed() if resumes else nullcontext(),
+                processes.naming_dead_ranks(self.trainer, advice),
+            ):
+                self.trainer.fit(module, **data, ckpt_path=checkpoint, weights_only=True)
         except Stopped:
-            self._say(f"Stopped. To go on: torchsvm fit --out {self.folder.path} --resume")
+            self._say(f"Stopped. {advice}")
             raise
         except SIGTERMException:  # before the first step; Lightning would exit with 0
             raise SystemExit(143) from None
@@ -189,9 +267,8 @@ class Job:
         summary = {key: classifier.about.get(key) for key in ("model", "steps", "converged")}
         summary |= {f"{name}_accuracy": result["accuracy"] for name, result in reports.items()}
         self.metrics = summary | self.metrics | reports | {"history": self.progress.history}
-        self.folder.finish(dump(self.parser, self.config), classifier, backbone, self.metrics)
-        if summary["converged"]:
-            self.folder.checkpoint.unlink(missing_ok=True)
+        config = dump(self.parser, self.config)
+        self.folder.finish(pack_run(classifier, backbone, config), config, self.metrics)
         say(
             f"Trained in {self.metrics['fit_seconds']:.1f} s and {summary['steps']:,} steps; "
             f"saved in {self.folder.path}"
@@ -199,11 +276,30 @@ class Job:
         for name, result in reports.items():
             folded = f", in {sources.FOLDS} folds" * self.sources.is_folded
             print(f"{name} accuracy {result['accuracy']:.4f} on {result['rows']:,} rows{folded}")
+        self._warn_of_guessing(classifier, counts)
         if self.config.plots:
             from torchsvm.cli.pictures import draw
 
             rows = self.datamodule.sets["train"] if backbone is None else None
             draw(self.folder.path, classifier, self.metrics, rows)
+
+    def _warn_of_guessing(self, classifier: Classifier, counts: dict[str, torch.Tensor]) -> None:
+        if not (counts or self.is_end_to_end):  # failing on its own rows, it will on any
+            train = self.datamodule.sets["train"]
+            rng = np.random.default_rng(self.settings.seed)
+            some = np.sort(rng.choice(len(train), min(len(train), SAMPLED_ROWS), replace=False))
+            batches = [train.take(some)]
+            counts = {"training": confusion(classifier.predict, batches, len(classifier.classes))}
+        for split, matrix in counts.items():
+            if not beats_guessing(matrix):
+                sizes = matrix[:-1].sum(1)
+                label, share = classifier.classes[sizes.argmax()], sizes.max() / matrix.sum()
+                warnings.warn(
+                    f"on the {split} rows, the model is no better than guessing: always answering "
+                    f"{label!r} scores {share:.4f}. Check the target and the columns in use, or "
+                    "try torchsvm tune",
+                    stacklevel=1,
+                )
 
     def _batches(self, rows: Any) -> Iterable[Any]:
         """A split's batches as the SVM takes them."""

@@ -36,10 +36,10 @@ def make_parser(command: str) -> argparse.ArgumentParser:
 
 def open_run(options: argparse.Namespace, labels: bool) -> tuple["Classifier", Iterator[Any]]:
     """The model, and the files' rows as its SVM takes them."""
-    from torchsvm.cli.run_folder import RunFolder, through
     from torchsvm.data import Column, Schema, stream
+    from torchsvm.runs.network import open_model, through
 
-    classifier, backbone = RunFolder(options.run).open()
+    classifier, backbone = open_model(options.run)
     try:
         for module in filter(None, (classifier.svm, backbone)):
             module.to(options.device)

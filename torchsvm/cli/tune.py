@@ -2,32 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torchsvm.cli import say
-from torchsvm.cli.config import make_parser, parse
+from torchsvm.cli.config import dump, make_parser, parse
 from torchsvm.cli.job import Job
+from torchsvm.runs.folder import Record
 from torchsvm.training.search import search
 
 
 class TuningJob(Job):
-    def prepare(self) -> None:
-        """Search before the run folder is claimed, so that its config holds the winner."""
+    def grid(self) -> dict[str, Any]:
         if self.is_end_to_end or self.trainer.world_size > 1:
             raise ValueError(
                 "tune runs the solver in one process: no end-to-end network, one device"
             )
-        super().prepare()
-        if self.config.resume and self.folder.config.exists():
-            return
+        return self.config.search.as_dict()
+
+    def tune(self, record: Record) -> None:
+        """Search, and note the winner in the run's config, so that it is never searched again."""
         self.datamodule.setup()
-        grid, train = self.config.search, self.datamodule.sets["train"]
+        grid, train = record.grid or {}, self.datamodule.sets["train"]
         best, candidates = search(
             self.settings,
             train,
             self.datamodule.classes,
-            C=grid.C,
-            gamma=grid.gamma,
-            cv=grid.folds,
+            C=grid["C"],
+            gamma=grid["gamma"],
+            cv=grid["folds"],
             device=self.device,
             progress=self.shows_progress,
         )
@@ -36,7 +38,11 @@ class TuningJob(Job):
         self.settings = replace(self.settings, **best.params)
         for name, value in best.params.items():
             self.config.model[name] = value
-        self.metrics["search"] = [candidate.summary() for candidate in candidates]
+        scores = [candidate.summary() for candidate in candidates]
+        config = dump(self.parser, self.config)
+        self.folder.note(
+            Record(config, record.earlier_checkpoint, None, scores, self.rows_checksum())
+        )
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -14,9 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.classifier import Classifier
-from torchsvm.data.notation import Notation
-from torchsvm.data.options import ReadOptions
-from torchsvm.data.schema import Schema
+from torchsvm.encoding import Encoding
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import KernelBasis
 
@@ -24,29 +22,6 @@ OPSET = 18
 MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 FLOAT32_REACH = 1000  # deviations from 0; beyond, float32 blurs a column such as a timestamp
 CDIST = torch.ops.aten.cdist.default
-
-
-class Encoding(nn.Module):
-    """`Schema.features` in torch."""
-
-    def __init__(self, schema: Schema, dtype: torch.dtype) -> None:
-        super().__init__()
-        source, category, *numbers = map(torch.from_numpy, schema.recipe)
-        self.source, self.category = source, category.to(dtype)
-        self.fill, self.shift, self.scale = (values.to(dtype) for values in numbers)
-        codes = Notation(ReadOptions(missing=schema.missing)).missing_numbers
-        self.missing_codes = [torch.tensor(code, dtype=dtype) for code in codes]
-
-    def forward(self, raw: Tensor) -> Tensor:
-        if len(self.source):
-            raw = raw.index_select(1, self.source)
-            is_missing = raw != raw
-            for code in self.missing_codes:
-                is_missing = is_missing | (raw == code)
-            numbers = torch.where(is_missing, self.fill, raw)
-            raw = torch.where(self.category >= 0, (raw == self.category).to(raw.dtype), numbers)
-        raw = raw - self.shift if len(self.shift) else raw
-        return (raw / self.scale if len(self.scale) else raw).float()
 
 
 class Prediction(nn.Module):

@@ -12,6 +12,10 @@ from torchsvm.optim.primal import PrimalSolver
 VERSION = 1
 
 
+class CannotResumeError(ValueError):
+    """The checkpoint is not one of this run."""
+
+
 class SolverOptimizer(torch.optim.Optimizer):
     """`fingerprint` stands for the data and the model; a state resumes only where it matches."""
 
@@ -31,8 +35,18 @@ class SolverOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["version"] > VERSION:
-            raise ValueError("this checkpoint is from a newer torchsvm; upgrade torchsvm")
+            raise CannotResumeError("the checkpoint is from a newer torchsvm; upgrade torchsvm")
         if state_dict["fingerprint"] != self.fingerprint:
-            raise ValueError("cannot resume: the checkpoint is of other data or another model")
+            raise CannotResumeError("the checkpoint is of other data or another model")
+        for name in (*self.solver.SAVED, *self.solver.COUNTERS):
+            if not _is_alike(state_dict["solver"].get(name), getattr(self.solver, name)):
+                raise CannotResumeError(f"the solver's {name} has the wrong shape or type")
         with torch.no_grad():
             self.solver.load_state_dict(state_dict["solver"])
+
+
+def _is_alike(saved: Any, fresh: Any) -> bool:
+    """What is missing is left to the solver, which knows what older releases did not save."""
+    if isinstance(fresh, torch.Tensor) and isinstance(saved, torch.Tensor):
+        return saved.shape == fresh.shape
+    return saved is None or (isinstance(saved, int | float) and not torch.is_tensor(fresh))

@@ -1,0 +1,56 @@
+"""YAML as people mean it. Left to itself, it drops a repeated key and reads ``no`` as false."""
+
+from collections.abc import Collection, Mapping
+
+import yaml
+
+TEXT, NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
+# These hold labels, column names or cells of the user's own data.
+WORD_OPTIONS = (
+    "model.class_weight",
+    *(f"data.{name}" for name in ("target", "missing", "categorical", "numeric", "ignore")),
+)
+
+
+def as_meant(text: str | bytes, choices: Mapping[str, Collection[str]], option: str = "") -> str:
+    """A config, or the value of `option`, with words kept as written and `choices` in lower case.
+
+    Raises `yaml.YAMLError` for bad syntax and for an option that is set twice.
+    """
+    root = yaml.compose(text, yaml.SafeLoader)
+    if root is None:
+        return "{}"
+    seen: dict[str, yaml.Node] = {}
+    visited: set[int] = set()  # an alias may contain itself
+
+    def visit(node: yaml.Node, path: str) -> None:
+        if isinstance(node, yaml.ScalarNode):
+            if node.value.lower() in choices.get(path, ()):
+                node.value = node.value.lower()
+            elif path in WORD_OPTIONS and node.tag != NULL:
+                _keep_spelling(node)
+            return
+        if id(node) in visited:
+            return
+        visited.add(id(node))
+        for place, item in enumerate(node.value):
+            key, value = item if isinstance(node, yaml.MappingNode) else (None, item)
+            if path in WORD_OPTIONS:
+                _keep_spelling(key or value)
+            name = f"{path}.{place if key is None else key.value}".removeprefix(".")
+            if key is not None and seen.setdefault(name, key) is not key:
+                lines = f"lines {seen[name].start_mark.line + 1} and {key.start_mark.line + 1}"
+                raise yaml.YAMLError(f"{name} is set twice, on {lines}")
+            visit(value, name)
+
+    visit(root, option)
+    return yaml.serialize(root, allow_unicode=True)
+
+
+def _keep_spelling(node: yaml.Node) -> None:
+    """As text, unless it is a number that prints as it was written: not 007, 1.10 or 12:30."""
+    if not isinstance(node, yaml.ScalarNode) or node.tag == TEXT:
+        return
+    is_number = node.tag.endswith((":int", ":float"))
+    if not (is_number and str(yaml.safe_load(node.value)) == node.value):
+        node.tag = TEXT

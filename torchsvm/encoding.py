@@ -1,0 +1,77 @@
+"""A schema's encoding as a torch module."""
+
+import torch
+from torch import Tensor, nn
+
+from torchsvm.data.notation import Notation
+from torchsvm.data.options import ReadOptions
+from torchsvm.data.schema import Column, Schema
+from torchsvm.data.spelling import canonical
+
+
+class Encoding(nn.Module):
+    """`Schema.features` in torch, in the precision of its input."""
+
+    source: Tensor
+    category: Tensor
+    is_one_hot: Tensor
+    fill: Tensor
+    shift: Tensor
+    scale: Tensor
+    missing_codes: Tensor
+
+    def __init__(self, schema: Schema, dtype: torch.dtype) -> None:
+        super().__init__()
+        source, *numbers = map(torch.tensor, schema.recipe)
+        codes = Notation(ReadOptions(missing=schema.missing)).missing_numbers
+        numbers.append(torch.tensor(list(codes), dtype=dtype))
+        names = ("category", "fill", "shift", "scale", "missing_codes")
+        for name, values in zip(names, numbers, strict=True):
+            self.register_buffer(name, values.to(dtype))
+        self.register_buffer("source", source)
+        self.register_buffer("is_one_hot", self.category >= 0)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        if len(self.source):
+            raw = raw.index_select(1, self.source)
+            is_missing = raw != raw
+            for code in self.missing_codes.to(raw.dtype).unbind():
+                is_missing = is_missing | (raw == code)
+            numbers = torch.where(is_missing, self.fill.to(raw.dtype), raw)
+            is_category = raw == self.category.to(raw.dtype)
+            raw = torch.where(self.is_one_hot, is_category.to(raw.dtype), numbers)
+        raw = raw - self.shift if len(self.shift) else raw
+        return (raw / self.scale if len(self.scale) else raw).float()
+
+
+class RawRows(Encoding):
+    """Encodes a training file's columns less the label. Ignored columns may be left out.
+
+    A category is given by its number if the column holds numbers, and else by its index.
+    """
+
+    used: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__(schema, torch.float64)
+        columns = [column for column in schema.columns if column.kind != "label"]
+        used = [place for place, column in enumerate(columns) if column.width]
+        self.register_buffer("used", torch.tensor(used, dtype=torch.int64))
+        self.widths = sorted({len(used), len(columns)}) if columns else [schema.num_features]
+        values = [value for column in schema.inputs for value in _category_values(column)]
+        self.category = torch.tensor(values, dtype=torch.float64)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        raw = raw.flatten(1)
+        if raw.shape[1] not in self.widths:
+            expected = " or ".join(map(str, self.widths))
+            raise ValueError(f"the rows have {raw.shape[1]} columns; the run takes {expected}")
+        if raw.shape[1] > self.widths[0]:
+            raw = raw.index_select(1, self.used)
+        return super().forward(raw.to(torch.promote_types(raw.dtype, torch.float32)))
+
+
+def _category_values(column: Column) -> list[float]:
+    values = map(canonical, column.categories)
+    numbers = [value for value in values if not isinstance(value, str)]
+    return numbers if len(numbers) == column.width else list(range(column.width))
