@@ -14,6 +14,7 @@ from torchsvm import (
     RBFKernel,
     SigmoidKernel,
 )
+from torchsvm.nn.moments import GAMMA_WARM_UP_STEPS
 
 both_maps = pytest.mark.parametrize("kind", [RandomFourierFeatures, NystromFeatures])
 
@@ -195,6 +196,8 @@ def test_the_backbone_is_not_pushed_to_shift_the_whole_batch(kind, device):
 def test_a_learned_gamma_starts_by_the_rule_and_is_then_left_to_the_optimiser(kind, device):
     features = kind(4, 16, RBFKernel(learn_gamma=True), device=device)
     x = 10 * torch.randn(200, 4, device=device)
+    for _ in range(GAMMA_WARM_UP_STEPS - 1):
+        features(x)
     (features(x).sum() + features(5 * x).sum()).backward()
     assert features.kernel.gamma.item() == pytest.approx(1 / (4 * 10**2), rel=0.2)
     assert features.kernel.log_gamma.grad != 0

@@ -51,7 +51,7 @@ class FeatureMap(nn.Module):
             rows = at_least_float32(x).reshape(-1, self.in_features)
             if not self.is_static() and self.moments.wants(rows):
                 follows = self.track(rows.detach())
-                rows = discount_drift(rows, follows) if self.training else rows
+                rows = discount_drift(rows, *follows) if self.training else rows
             features = self.transform(rows)
         return features.reshape(*x.shape[:-1], self.out_features).to(self.moments.mean.dtype)
 
@@ -59,8 +59,8 @@ class FeatureMap(nn.Module):
         """The features of ``(n, in_features)`` rows. Changes no state."""
         raise NotImplementedError
 
-    def track(self, rows: Tensor) -> Tensor:
-        """Follow the distribution that these rows come from; say whether the map moves with it."""
+    def track(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Follow these rows' distribution; say whether each step undoes its shift and its scale."""
         raise NotImplementedError
 
     def is_static(self) -> bool:
@@ -75,6 +75,11 @@ class FeatureMap(nn.Module):
         if not isinstance(self.kernel, GammaKernel):
             return self.follows_gamma
         return self.follows_gamma | ~self.kernel.is_set
+
+    def _gamma_tracks_scale(self) -> Tensor:
+        if not (isinstance(self.kernel, GammaKernel) and self.kernel.rule == "scale"):
+            return torch.zeros_like(self.follows_gamma)
+        return self.follows_gamma & self.moments.rules(self.kernel)
 
     def _follow_gamma(self, when: Tensor) -> None:
         if isinstance(self.kernel, GammaKernel) and self.kernel.rule is not None:
@@ -149,9 +154,9 @@ class RandomFourierFeatures(FeatureMap):
         angles = nn.functional.linear(scaled, frequencies, phase)
         return angles.cos() * math.sqrt(2 / self.out_features)
 
-    def track(self, rows: Tensor) -> Tensor:
+    def track(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         self._follow_gamma(self.moments.update(rows, self._gamma_is_open()))
-        return self.follows_gamma.clone()
+        return self.follows_gamma.clone(), self._gamma_tracks_scale()
 
     def _bandwidth(self) -> Tensor:
         gamma = at_least_float32(self.kernel.log_gamma).exp()
@@ -171,7 +176,7 @@ class NystromFeatures(FeatureMap):
         gamma: Shorthand for ``kernel=RBFKernel(gamma)``.
         landmarks: ``(out_features, in_features)`` points, used unchanged; a gamma rule is applied
             to them once. Without them, landmarks come from the batches and follow their drift.
-        refresh_every: Training steps between updates of the landmarks, gamma and whitening.
+        refresh_every: Training steps between k-means steps, which renew the whitening.
         seed: Draw from this seed and leave torch's global generator alone.
     """
 
@@ -228,22 +233,33 @@ class NystromFeatures(FeatureMap):
         return not (self.has_own_landmarks or learns_kernel)
 
     @torch.no_grad()
-    def track(self, rows: Tensor) -> Tensor:
+    def track(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         counted = self.moments.update(rows, torch.ones_like(self.follows_landmarks))
         steps = self.moments.steps
         # Features move fastest at the start, so steps 1, 2, 4, ... refresh as well.
         due = counted & ((steps % self.refresh_every == 0) | (steps & (steps - 1) == 0))
+        # Where gamma scales with the landmarks, the whitening still fits them after they have moved
+        # with the data. Other kernels must wait for a refresh.
+        moves = due | (counted & self._gamma_tracks_scale())
+        self._follow_gamma(moves)
+        self._carry_landmarks(moves & self.follows_landmarks)
         if torch.compiler.is_compiling() or due.is_meta or due:
             self._refresh(rows, due)
-        return self.follows_landmarks.clone()
+        keeps_up = self.follows_landmarks & self._gamma_tracks_scale()
+        return keeps_up, keeps_up
+
+    def _carry_landmarks(self, when: Tensor) -> None:
+        """Shift and scale the landmarks with the data, which keeps the learned weights' meaning."""
+        growth = (at_least_float32(self.moments.variance) / self.anchor_variance).sqrt()
+        carried = self.moments.mean + (at_least_float32(self.landmarks) - self.anchor_mean) * growth
+        self.landmarks.copy_(carried.where(when, self.landmarks))
+        self.anchor_mean.copy_(self.moments.mean.where(when, self.anchor_mean))
+        self.anchor_variance.copy_(self.moments.variance.where(when, self.anchor_variance))
 
     def _refresh(self, rows: Tensor, due: Tensor) -> None:
         """Changes nothing unless ``due``, since a compiled graph cannot skip the call."""
-        self._follow_gamma(due)
         move = due & self.follows_landmarks
-        self.landmarks.copy_(torch.where(move, self._moved_landmarks(rows), self.landmarks))
-        self.anchor_mean.copy_(self.moments.mean.where(move, self.anchor_mean))
-        self.anchor_variance.copy_(self.moments.variance.where(move, self.anchor_variance))
+        self.landmarks.copy_(torch.where(move, self._nudged_landmarks(rows), self.landmarks))
         gram = self._landmark_gram()
         if torch.compiler.is_compiling():
             kept = self.whitening.to(gram.dtype, copy=True)
@@ -252,13 +268,9 @@ class NystromFeatures(FeatureMap):
             root = inverse_root(gram)
         self.whitening.copy_(root)
 
-    def _moved_landmarks(self, rows: Tensor) -> Tensor:
-        """The landmarks, shifted and scaled with the data and then nudged by a k-means step.
-
-        The first move keeps the learned weights' meaning; the second is small enough to.
-        """
-        offsets = (self.landmarks.to(rows.dtype) - self.anchor_mean) / self.anchor_variance.sqrt()
-        offsets = offsets * self.moments.variance.sqrt()
+    def _nudged_landmarks(self, rows: Tensor) -> Tensor:
+        """The landmarks after a k-means step, small enough to keep the learned weights' meaning."""
+        offsets = self.landmarks.to(rows.dtype) - self.moments.mean
         rows = rows - self.moments.mean
         nearest = (offsets.square().sum(1) - 2 * rows @ offsets.T).argmin(1)
         pull = torch.zeros_like(offsets).index_add(0, nearest, rows - offsets[nearest])

@@ -6,7 +6,10 @@ from torch import Tensor, nn
 from torchsvm.functional.precision import at_least_float32
 from torchsvm.nn.kernels import Device, GammaKernel
 
-MOMENTUM = 0.1
+# A young backbone's output can double in two steps. At BatchNorm's 0.1 it outruns the landmarks.
+MOMENTUM = 0.3
+# By this step that growth has slowed to a pace which a gamma in the optimiser's hands can match.
+GAMMA_WARM_UP_STEPS = 100
 
 
 class RunningMoments(nn.Module):
@@ -47,26 +50,28 @@ class RunningMoments(nn.Module):
             self.steps.add_(counts.long())
         return counts
 
+    def rules(self, kernel: GammaKernel) -> Tensor | bool:
+        """Whether the kernel's rule still applies. A learned gamma only takes its start from it."""
+        return not isinstance(kernel.log_gamma, nn.Parameter) or self.steps <= GAMMA_WARM_UP_STEPS
+
     @torch.no_grad()
     def set_gamma(self, kernel: GammaKernel, when: Tensor) -> None:
-        """Apply the kernel's rule to these moments. A learned gamma only takes its start so."""
-        if isinstance(kernel.log_gamma, nn.Parameter):
-            when = when & (self.steps <= 1)
-
+        """Apply the kernel's rule to these moments."""
+        when = when & self.rules(kernel)
         by_rule = kernel.gamma_by_rule(len(self.mean), at_least_float32(self.variance)).log()
         kernel.log_gamma.copy_(torch.where(when, by_rule, kernel.log_gamma))
         kernel.is_set.logical_or_(when)
 
 
-def discount_drift(rows: Tensor, enabled: Tensor) -> Tensor:
+def discount_drift(rows: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """The same rows, with BatchNorm's gradient: none towards shifting or scaling the whole batch.
 
-    A map that follows the moments undoes such moves, so a backbone would repeat them for ever.
+    The flags say which of those moves the map undoes at every step: a backbone would repeat them
+    for ever. Any other move needs its gradient, or nothing holds the batch within the map's reach.
     """
     if rows.shape[0] < 2 or not rows.requires_grad:
         return rows
     mean = rows.mean(0)
     variance = (rows - mean).square().mean()
     growth = (variance - variance.detach()) / (2 * variance.detach()).clamp_min(1e-12)
-    zero = (mean - mean.detach()) + (rows - mean).detach() * growth
-    return rows - zero * enabled
+    return rows - (mean - mean.detach()) * shift - (rows - mean).detach() * growth * scale
