@@ -26,6 +26,7 @@ TORCHVISION_LAYOUTS = [
     *("convnext_tiny", "vit_b_32", "swin_t", "squeezenet1_1"),
 ]
 TRANSFORMERS_LAYOUTS = ["bert", "roberta", "gpt2", "bart", "llama"]
+LANGUAGE_MODELS = ["gpt2", "llama", "bart", "marian", "pegasus", "trocr"]
 BERT = "distilbert/distilbert-base-uncased"
 
 
@@ -105,15 +106,48 @@ def reviews(tokenizer, subjects):
     ]
 
 
+def small_config(name, **options):
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(
+        name, hidden_size=192, num_attention_heads=4, num_hidden_layers=1, **options
+    )
+
+
+def check_language_model(name, arguments):
+    """The Trainer must pair scores with labels as the model's own cross-entropy does."""
+    import transformers as hf
+
+    model = hf.AutoModelForCausalLM.from_config(small_config(name, decoder_layers=1))
+    trainer = hf.Trainer(model.eval(), arguments, compute_loss_func=torchsvm.TrainerLoss())
+    tokens = torch.randint(5, 50, (2, 6), device=model.device)
+    own = model(tokens, labels=tokens)
+    unshifted = torch.nn.functional.cross_entropy(own.logits.mT, tokens)
+    shifts = not torch.isclose(own.loss, unshifted)
+    found = trainer.compute_loss(model, {"input_ids": tokens, "labels": tokens})
+    torch.testing.assert_close(found, torchsvm.TrainerLoss(shift_labels=shifts)(own, tokens))
+    print(f"{type(model).__name__}: labels are {'shifted' if shifts else 'not shifted'}")
+
+
+def check_one_vs_one(name, model, tokens):
+    """It must train, or replace_head must refuse it."""
+    try:
+        torchsvm.replace_head(model, strategy="ovo")
+    except ValueError as refusal:
+        print(f"{name}: {refusal}")
+        return
+    torchsvm.TrainerLoss(strategy="ovo")(model(tokens), torch.tensor([1])).backward()
+    print(f"{name}: one-vs-one trains")
+
+
 def check_transformers(folder):
     import transformers as hf
 
     auto = hf.AutoModelForSequenceClassification
     tokens = torch.tensor([[0, 5, 6, 2]])
     for name in TRANSFORMERS_LAYOUTS:
-        config = hf.AutoConfig.for_model(
-            name, hidden_size=192, num_attention_heads=4, num_hidden_layers=1, num_labels=3
-        )
+        config = small_config(name, num_labels=3)
+        check_one_vs_one(name, auto.from_config(config), tokens)
         check_layout(name, auto.from_config(config), lambda model: model(tokens).logits)
 
     tokenizer = hf.AutoTokenizer.from_pretrained(BERT)
@@ -123,6 +157,8 @@ def check_transformers(folder):
     arguments = hf.TrainingArguments(
         folder, max_steps=15, gradient_accumulation_steps=2, report_to="none", save_strategy="no"
     )
+    for name in LANGUAGE_MODELS:
+        check_language_model(name, arguments)
     for kind, features in [("linear", None), ("Fourier", torchsvm.RandomFourierFeatures)]:
         model, fresh = (
             torchsvm.replace_head(

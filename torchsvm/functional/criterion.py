@@ -11,6 +11,8 @@ from torchsvm.functional.soft_targets import hinge_losses_by_label
 from torchsvm.functional.strategies import Strategy
 
 Reduction = Literal["mean", "sum", "none"]
+# Rounding to bfloat16 moves a soft target's sum by under 1%, and mixing in it by a few times that.
+SHARE_TOLERANCE = 0.05
 
 
 def hinge_loss(
@@ -48,6 +50,7 @@ def hinge_loss(
     shares = counted = None
     if target.is_floating_point():
         shares = _as_rows(target).to(dtype)
+        _check_shares(shares)
     else:
         labels, counted = _checked_labels(target.reshape(-1).long(), classes, ignore_index)
         if label_smoothing:
@@ -122,10 +125,11 @@ def _check_shapes(
     before, after = tuple(scores.shape[:class_dim]), tuple(scores.shape[class_dim + 1 :])
     rows, soft = (*before, *after), (*before, classes, *after)
     if target.shape != (soft if target.is_floating_point() else rows):
+        hint = "; multi-hot targets are not supported" if target.shape == soft else ""
         raise ValueError(
             f"scores of shape {tuple(scores.shape)}, with classes in dimension {class_dim}, need "
             f"integer labels of shape {rows} or probabilities of shape {soft}, "
-            f"got {target.dtype} of shape {tuple(target.shape)}"
+            f"got {target.dtype} of shape {tuple(target.shape)}{hint}"
         )
     if weight is not None and weight.shape != (classes,):
         raise ValueError(f"weight must have shape ({classes},), got {tuple(weight.shape)}")
@@ -137,7 +141,7 @@ def _checked_labels(
     labels: Tensor, classes: int, ignore_index: int
 ) -> tuple[Tensor, Tensor | None]:
     """Labels that are safe to index by, and which rows count; None if plainly all do."""
-    is_readable = not (torch.compiler.is_compiling() or labels.is_meta)
+    is_readable = _is_readable(labels)
     if is_readable and len(labels):
         lowest, highest = map(int, labels.aminmax())
         if lowest >= 0 and highest < classes and not lowest <= ignore_index <= highest:
@@ -153,6 +157,24 @@ def _checked_labels(
             f"{classes} classes have labels 0 to {classes - 1}"
         )
     return labels, counted
+
+
+def _check_shares(shares: Tensor) -> None:
+    """A row that sums to less than 1 is allowed: it counts for less, and zeros mask it."""
+    rule = (
+        "a soft target must share one label among the classes, with no entry below 0 and a sum of "
+        "at most 1; multi-hot targets, with several labels a row, are not supported"
+    )
+    wrong = (shares.sum(1) > 1 + SHARE_TOLERANCE) | (shares.amin(1) < -SHARE_TOLERANCE)
+    if not _is_readable(shares):
+        torch._assert_async(~wrong.any(), rule)
+    elif wrong.any():
+        row = shares[wrong][0].detach()
+        raise ValueError(f"{rule}; one row sums to {row.sum():g}, with a minimum of {row.min():g}")
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or tensor.is_meta)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -17,8 +17,8 @@ class HingeLoss(nn.Module):
     `hinge_losses`.
 
     Scores are ``(C,)``, ``(N, C)`` or ``(N, C, ...)``. The target holds class indices, or class
-    probabilities shaped like the scores, which give the expected loss. The result is float32 at
-    least.
+    probabilities shaped like the scores, which give the expected loss. Multi-hot targets are
+    refused. The result is float32 at least.
 
     Args:
         weight: A weight for each class.
@@ -90,7 +90,8 @@ class HingeLoss(nn.Module):
             return scores
         if pair_scores is None:
             raise ValueError(
-                "one-vs-one needs the unchanged output of SVMHead(strategy='ovo'); for pair scores "
-                "such as head.column_scores(x), call functional.hinge_loss(strategy='ovo')"
+                "one-vs-one needs the unchanged output of SVMHead(strategy='ovo'), but these "
+                "were indexed, pooled or copied, or come from another layer; pool before the head, "
+                "or give head.column_scores(x) to functional.hinge_loss(strategy='ovo')"
             )
         return pair_scores.movedim(-1, min(1, pair_scores.ndim - 1))

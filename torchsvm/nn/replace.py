@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from torchsvm.nn.head import SVMHead
 from torchsvm.nn.notes import reshape_with_notes
+from torchsvm.nn.probes import pools_output
 
 CLASSIFIER_NAMES = frozenset(
     {"classifier", "classification_head", "fc", "head", "heads", "last_linear", "score"}
@@ -53,8 +54,11 @@ def replace_head(
     if num_classes is None and old_classes == 1:
         raise ValueError(f"{name!r} has one output; pass num_classes=2 for a two-class SVM")
     is_pixelwise = isinstance(old, nn.Conv2d | PixelwiseSVMHead)
-    if is_pixelwise and head_options.get("strategy") == "ovo":
-        raise ValueError(f"{name!r} is a convolution, and one-vs-one votes cannot be pooled")
+    if head_options.get("strategy") == "ovo" and (is_pixelwise or pools_output(model, name)):
+        raise ValueError(
+            f"{type(model).__name__} uses {name!r} at every position, and one-vs-one votes cannot "
+            "be pooled or indexed afterwards; choose another strategy"
+        )
     options = {"bias": old.bias is not None, "device": old.weight.device, "dtype": old.weight.dtype}
     head = (PixelwiseSVMHead if is_pixelwise else SVMHead)(
         in_features, old_classes if num_classes is None else num_classes, **options | head_options
