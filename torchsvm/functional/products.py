@@ -108,7 +108,7 @@ def has_integer_product(device: torch.device) -> bool:
     # A CPU may have them and oneDNN be told not to use them. Then its sums silently saturate.
     probe = torch.full((32, 64), 127, dtype=torch.int8, device=device)
     is_exact = (integer_product(probe, probe) == 64 * 127**2).all()
-    return bool(torch.cpu.get_capabilities().get("avx512_vnni") and is_exact)
+    return bool(torch.cpu._is_vnni_supported() and is_exact)
 
 
 def integer_product(a: Tensor, b: Tensor) -> Tensor:
