@@ -73,8 +73,25 @@ class Dataset(ABC):
             squares += float(np.einsum("i,i", weighted.ravel(), values.ravel()))
         return max(squares / count - (total / count) ** 2, 0.0) if count else 0.0
 
+    def largest_square_distance(self, origin: np.ndarray | None, rows: int) -> float:
+        """Of any row from `origin`, or from zero. Of more than `rows` rows, stretches are read."""
+        size, largest = self._small_block_rows(), 0.0
+        for start in range(0, len(self), size * -(-len(self) // rows)):
+            x: Any = self.take(np.arange(start, min(start + size, len(self)))).x
+            with np.errstate(over="ignore"):  # infinity is far enough
+                if origin is None:
+                    squares = (x * x).sum(1)
+                else:
+                    x -= origin.astype(x.dtype)
+                    squares = np.einsum("ij,ij->i", x, x)
+            largest = max(largest, float(squares.max()))
+        return largest
+
     def _small_blocks(self) -> Iterator[Batch]:
-        return self.blocks(max(1, 4 * CACHED_VALUES * len(self) // max(self.nbytes, 1)))
+        return self.blocks(self._small_block_rows())
+
+    def _small_block_rows(self) -> int:
+        return max(1, 4 * CACHED_VALUES * len(self) // max(self.nbytes, 1))
 
 
 class ArrayDataset(Dataset):

@@ -1,7 +1,13 @@
 """Differentiable Gram matrices: ``(..., n, d)`` and ``(..., m, d)`` give ``(..., n, m)``."""
 
+import math
+
 import torch
 from torch import Tensor
+
+TYPICAL_OF = 15  # rows; their median holds against seven outliers, and is quick to sort
+LARGEST = {torch.float32: 1e16, torch.float64: 1e38}  # ONNX writes constants in float32
+FAR = 1e-6  # a rounding error in the RBF kernel's exponent that only differences may avoid
 
 
 def linear_kernel(x: Tensor, z: Tensor) -> Tensor:
@@ -30,10 +36,38 @@ def sigmoid_kernel(
 def rbf_kernel(x: Tensor, z: Tensor, gamma: Tensor | float) -> Tensor:
     """``exp(-gamma |x - z|^2)``"""
     # Far from the origin, the expanded square would cancel away every digit.
-    centre = z.detach().mean(-2, keepdim=True)
-    x, z = x - centre, z - centre
+    centre = typical_row(z.detach())
+    x, z = without_overflow(x - centre), without_overflow(z - centre)
     norms = x.square().sum(-1, keepdim=True) + z.square().sum(-1).unsqueeze(-2)
     return torch.exp(-gamma * (norms - 2 * linear_kernel(x, z)).clamp_min(0))
+
+
+def rbf_kernel_by_differences(x: Tensor, z: Tensor, gamma: Tensor | float) -> Tensor:
+    """`rbf_kernel`, many times slower, but right even between rows that are far from all others."""
+    if torch.compiler.is_compiling():
+        return torch.exp(-gamma * (x.unsqueeze(-2) - z.unsqueeze(-3)).square().sum(-1))
+    return torch.exp(-gamma * torch.cdist(x, z, compute_mode="donot_use_mm_for_euclid_dist") ** 2)
+
+
+def is_far(exponents: Tensor) -> Tensor:
+    """Which rows need `rbf_kernel_by_differences`, from ``gamma |row - typical row|^2``.
+
+    Only float64 is judged, because training takes float64 wherever a row is far for float32.
+    """
+    return exponents.double() * torch.finfo(torch.float64).eps > FAR
+
+
+def typical_row(x: Tensor) -> Tensor:
+    """``(..., 1, d)``: a point among the rows. Unlike their mean, an outlier cannot move it."""
+    ranked = x[..., :: 1 + x.shape[-2] // TYPICAL_OF, :].sort(-2).values
+    middle = ranked.shape[-2] // 2
+    return ranked[..., middle : middle + 1, :].sum(-2, keepdim=True)  # of no rows, the origin
+
+
+def without_overflow(x: Tensor, in_place: bool = False) -> Tensor:
+    """Values cut to where their squares can be summed. There, an RBF kernel has long been 0."""
+    limit = LARGEST.get(x.dtype, math.inf)
+    return x.clamp_(-limit, limit) if in_place else x.clamp(-limit, limit)
 
 
 def laplacian_kernel(x: Tensor, z: Tensor, gamma: Tensor | float) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchsvm.functional.kernels import typical_row
 from torchsvm.functional.products import product, rows_like, times
 from torchsvm.functional.strategies import pair_sides
 from torchsvm.nn.features import RandomFourierFeatures
@@ -43,7 +44,7 @@ def basis_tiles(basis: nn.Module, like: Tensor) -> tuple[Tiles, Any]:
     assert isinstance(basis, KernelBasis)
     centres = basis.rows()
     if isinstance(centres, Tensor):
-        tiles = kernel_tiles(basis.kernel, centres.sum(0) / max(1, len(centres)))
+        tiles = kernel_tiles(basis.kernel, typical_row(centres)[0])
     else:
         tiles = kernel_tiles(basis.kernel, like, sparse=True)
     return tiles, tiles.as_centres(tiles.embed(centres))

@@ -1,14 +1,18 @@
 """A whole SVM as one module: what the solvers fit and what a model folder stores."""
 
 import math
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from torchsvm.functional.kernels import is_far, rbf_kernel_by_differences, typical_row
 from torchsvm.functional.products import Rows, scipy_rows, tensor_like, times
 from torchsvm.functional.strategies import Strategy, class_pairs, pair_columns
 from torchsvm.nn.features import check_width
 from torchsvm.nn.head import class_scores
+from torchsvm.nn.kernels import RBFKernel
 
 PIECE_VALUES = 1 << 20
 
@@ -17,14 +21,25 @@ class KernelBasis(nn.Module):
     """``kernel(x, centres)``. The centres are support vectors or landmarks, dense or sparse COO."""
 
     centres: Tensor
+    far: Sequence[int] = ()  # centres whose RBF values only differences get right
 
     def __init__(self, kernel: nn.Module, centres: Tensor) -> None:
         super().__init__()
         self.kernel = kernel
         self.register_buffer("centres", centres)
+        if type(kernel) is RBFKernel and centres.dtype == torch.float64:
+            offsets = centres if centres.is_sparse else centres - typical_row(centres)
+            exponents = kernel.gamma.detach() * (offsets * offsets).sum(1).to_dense()
+            self.far = is_far(exponents).nonzero()[:, 0].tolist()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.kernel(x, self.centres.to_dense())
+        centres = self.centres.to_dense()
+        values = self.kernel(x, centres)
+        if not self.far:
+            return values
+        far = torch.tensor(self.far, device=x.device)
+        gamma = cast(RBFKernel, self.kernel).gamma
+        return values.index_copy(-1, far, rbf_kernel_by_differences(x, centres[far], gamma))
 
     def rows(self) -> Rows:
         """The centres, as SciPy rows if they are sparse."""

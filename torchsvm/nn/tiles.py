@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchsvm.functional.kernels import is_far, rbf_kernel_by_differences, without_overflow
 from torchsvm.functional.products import (
     Rows,
     chunks,
@@ -34,7 +35,7 @@ SMALLEST_EXPONENT = -60.0  # keeps kernel values, and products of them, clear of
 CPU_TILE, GPU_TILE = 1 << 20, 1 << 27  # values
 LONE_WORK = 1 << 23  # multiply-adds
 BAND = 1024  # centres in a tile
-MAX_FILLED_WIDTH = 1 << 16
+FILLED_ROWS, MAX_FILLED_WIDTH = 256, 1 << 16  # a block of sparse rows, filled in, stays at 64 MB
 
 
 class Tiles:
@@ -126,6 +127,7 @@ class RBFTiles(Tiles):
         x = dense_like(x, self.origin)
         embedded = large_empty(len(x), x.shape[1] + 2, like=x)
         scaled = torch.sub(x, self.origin, out=embedded[:, :-2]).mul_(self.scale)
+        without_overflow(scaled, in_place=True)
         embedded[:, -2] = torch.linalg.vector_norm(scaled, dim=1).square_().mul_(-0.5)
         embedded[:, -1] = 1
         return embedded
@@ -134,7 +136,17 @@ class RBFTiles(Tiles):
         return torch.cat([rows[..., :-2], rows[..., -2:].flip(-1)], -1)
 
     def tile(self, a: Tensor, b: Tensor) -> Tensor:
-        return product(a, b, clamp=(SMALLEST_EXPONENT, 0.0)).exp2_()
+        values = product(a, b, clamp=(SMALLEST_EXPONENT, 0.0)).exp2_()
+        if a.dtype == torch.float64 and (far_b := self._is_far(b)).any():
+            stacks = (x if a.ndim == 3 else x[None] for x in (values, a, self._is_far(a), b, far_b))
+            for tile, left, far_left, right, far_right in zip(*stacks, strict=True):
+                tile[far_left.nonzero(), far_right.nonzero().T] = rbf_kernel_by_differences(
+                    left[far_left, :-2], right[far_right, :-2], math.log(2) / 2
+                )
+        return values
+
+    def _is_far(self, embedded: Tensor) -> Tensor:
+        return is_far(-embedded[..., -2:].amin(-1))
 
 
 class SparseTiles(Tiles):
@@ -152,17 +164,28 @@ class SparseTiles(Tiles):
     def tile(self, a: Any, b: Any) -> Tensor:
         if type(self.kernel) in DOT_KERNELS:
             return _of_dots(self.kernel, sparse_product(a, b, self.origin))
-        if type(self.kernel) is RBFKernel:
-            left, right = (tensor_like(x.power(2).sum(1), self.origin) for x in (a, b))
-            exponent = sparse_product(a, b, self.origin).mul_(2)
-            exponent.sub_(left[:, None]).sub_(right).mul_(self.kernel.gamma * math.log2(math.e))
-            return exponent.clamp_(SMALLEST_EXPONENT, 0.0).exp2_()
-        bands = chunks(a, 256)
-        strips = [torch.cat([self._filled(band, x) for band in bands]) for x in chunks(b, 256)]
-        return torch.cat(strips, 1)
+        if type(self.kernel) is not RBFKernel:
+            return self._filled_in_blocks(a, b)
+        gamma = self.kernel.gamma
+        left, right = (tensor_like(x.astype(float).power(2).sum(1), self.origin) for x in (a, b))
+        exponent = sparse_product(a, b, self.origin).mul_(2)
+        exponent.sub_(left[:, None]).sub_(right).mul_(gamma * math.log2(math.e))
+        # Only overflow gives NaN, and a row that large is far from all that were trained on.
+        values = exponent.nan_to_num_(-math.inf).clamp_(SMALLEST_EXPONENT, 0.0).exp2_()
+        if len(far_b := is_far(gamma * right).nonzero()) and len(
+            far_a := is_far(gamma * left).nonzero()
+        ):
+            rows = (x[far[:, 0].cpu().numpy()] for x, far in ((a, far_a), (b, far_b)))
+            values[far_a, far_b.T] = self._filled_in_blocks(*rows)
+        return values
+
+    def _filled_in_blocks(self, a: Any, b: Any) -> Tensor:
+        bands = chunks(a, FILLED_ROWS)
+        strips = ([self._filled(band, x) for band in bands] for x in chunks(b, FILLED_ROWS))
+        return torch.cat(list(map(torch.cat, strips)), 1)
 
     def _filled(self, a: Any, b: Any) -> Tensor:
-        if type(self.kernel) is LaplacianKernel:  # columns of zeros add no distance
+        if type(self.kernel) in (LaplacianKernel, RBFKernel):  # columns of zeros add no distance
             used = np.union1d(a.indices, b.indices)
             a, b = a[:, used], b[:, used]
         elif b.shape[1] > MAX_FILLED_WIDTH:
@@ -170,7 +193,10 @@ class SparseTiles(Tiles):
                 f"a custom kernel is given dense rows, so it takes sparse input of at most "
                 f"{MAX_FILLED_WIDTH:,} columns, not {b.shape[1]:,}"
             )
-        return self.kernel(dense_like(a, self.origin), dense_like(b, self.origin))
+        a, b = dense_like(a, self.origin), dense_like(b, self.origin)
+        if type(self.kernel) is RBFKernel:
+            return rbf_kernel_by_differences(a, b, self.kernel.gamma)
+        return self.kernel(a, b)
 
 
 def kernel_tiles(kernel: nn.Module, origin: Tensor, sparse: bool = False) -> Tiles:

@@ -15,10 +15,11 @@ from torch import Tensor
 from torchsvm.nn.tiles import Tiles
 from torchsvm.optim.batch_choice import choose_batch, first_batch_size, larger_batch_size
 from torchsvm.optim.batch_step import batch_step
+from torchsvm.optim.bounds import feasible_neighbours
 from torchsvm.optim.duals import Duals, positions, put, take, total
 from torchsvm.optim.objective import rival_margins
 from torchsvm.optim.pass_kernel import PassKernel
-from torchsvm.optim.splitting import is_nearly_definite
+from torchsvm.optim.splitting import OUTLYING, is_nearly_definite
 
 GROWTH = 4  # of the sample, from pass to pass
 SAMPLE_TOLERANCE = 0.3  # good enough to screen by
@@ -29,6 +30,8 @@ DAMPING = 2.0  # rho, in units of one over the typical coefficient
 BIAS_STIFFNESS = 0.02, 0.07  # shares of rho and of the kernel's size
 STIFF_ROWS = 192  # batches of fewer rows get a stiffer bias
 IMBALANCE_COST = 0.075  # what a nonzero sum of coefficients counts for in the error
+USUAL_DEVIATION = 0.25  # of the scores in a pass; with less, the tolerance falls as its square
+LEAST_SPREAD = 0.01  # there the default tolerance has become LIBSVM's
 PATIENCE = 12  # epochs of a pass, after which its batches double
 MAX_EPOCHS = 200
 RESCORE_ROWS = 2048
@@ -92,7 +95,10 @@ class DualDescent:
         self.seen = self.steps = self.pass_steps = self.effort = 0
         self.has_local_optima = False
         some = embedded[rows[:1, :32]]
-        self.kernel_size = float(tiles.tile(tiles.as_centres(some), some).abs().amax(2).mean()) or 1
+        sizes = tiles.tile(tiles.as_centres(some), some).abs()
+        lengths = sizes.diagonal(dim1=1, dim2=2)[0]
+        is_usual = lengths <= OUTLYING * lengths.quantile(0.75)
+        self.kernel_size = float(sizes[0, is_usual][:, is_usual].amax(1).mean()) or 1
         largest_coef = float((duals.upper - duals.lower).amin(1).max()) or 1
         self.first_coef = min(largest_coef, 3 / self.kernel_size)
         if state is None:
@@ -187,6 +193,9 @@ class DualDescent:
         goal = max(self.tolerance, SAMPLE_TOLERANCE * (self.seen < self.size))
         unsettled = self.error > goal
         remaining = int(unsettled.sum())
+        if remaining <= 0.8 * len(self.open) and self.seen == self.size:
+            unsettled |= self._bring_inside(~unsettled, goal)
+            remaining = int(unsettled.sum())
         if remaining <= 0.8 * len(self.open):  # regathering for fewer would not pay
             self._put_back()
             self.open, self.active = self.open[unsettled], self.active[unsettled]
@@ -194,6 +203,30 @@ class DualDescent:
                 self._gather()
             else:
                 self._next_pass()
+
+    def _bring_inside(self, settled: Tensor, goal: float) -> Tensor:
+        """Put settled problems' coefficients inside their bounds. Tells where that has to wait."""
+        waiting = self.near.is_outside().any(1) & settled
+        if not waiting.any():
+            return waiting
+        chosen = waiting.nonzero()[:, 0]
+        bias, rho, screened = self.near_bias[chosen], self.rho[chosen], self.screened_sum[chosen]
+        for duals in feasible_neighbours(
+            self.near.map(lambda values: values[chosen]),
+            self.move[chosen],
+            PassKernel(self.tiles, self.kernel.rows[chosen]),
+            rho,
+            self._stiffness(self.batch_size)[chosen],
+        ):
+            imbalance = duals.coef.sum(2, keepdim=True) + screened
+            is_good = self._error(duals.move(bias, rho), duals, rho, imbalance) <= goal
+            self.near.coef[chosen[is_good]] = duals.coef[is_good]
+            self.near.scores[chosen[is_good]] = duals.scores[is_good]
+            waiting[chosen[is_good]] = False
+            if not waiting.any():
+                break
+        self._measure()
+        return waiting
 
     def _next_pass(self) -> None:
         problems, before, seen = self.unfinished, self.seen, self._sample_size()
@@ -210,6 +243,7 @@ class DualDescent:
             self.unseen_scores = self.duals.scores[..., before:] + self.bias
         move = duals.move(bias, rho)
         near = (duals.distance_to_margin(bias) < SCREEN) | duals.is_free() | _moves(move, rho)
+        near |= duals.is_outside()
         if before == self.size:
             error = self._error(move, duals, rho, duals.coef.sum(2, keepdim=True))
             unsettled = error > self.tolerance * RECHECK_SLACK
@@ -298,9 +332,10 @@ class DualDescent:
         drift = (
             rho * imbalance.abs().amax(1, keepdim=True) * IMBALANCE_COST * self.controls.has_bias
         )
-        # With a small C all scores lie close together, and must be resolved that much finer.
-        spread = duals.scores.amax((1, 2)) - duals.scores.amin((1, 2))
-        return torch.maximum(violation, drift).flatten() / spread.div(2).clamp(0.1, 1)
+        # Where most scores lie close together, they must be resolved that much finer to rank right.
+        deviation = (duals.scores - duals.scores.mean(2, keepdim=True)).abs_().mean((1, 2))
+        spread = deviation.div_(USUAL_DEVIATION).square_().clamp_(LEAST_SPREAD, 1)
+        return torch.maximum(violation, drift).flatten() / spread
 
     def _embedded(self, rows: Tensor) -> Tensor:
         return self.embedded.index_select(0, rows.flatten()).unflatten(0, rows.shape)

@@ -91,6 +91,10 @@ class Duals:
         inside = (self.coef > self.lower) & (self.coef < self.upper)
         return inside.sum(1) > 1 if self.sums_to_zero else inside.any(1)
 
+    def is_outside(self) -> Tensor:
+        """``(problems, rows)``: rows with a coefficient beyond its bounds."""
+        return ((self.coef < self.lower) | (self.coef > self.upper)).any(1)
+
     def best_bias(self) -> Tensor:
         """The bias with the least hinge loss; where a range of them ties, its middle."""
         kinks, order = (self.target - self.scores).sort(dim=2)

@@ -14,6 +14,7 @@ from torchsvm.optim.duals import Duals, total
 ITERATIONS, JOINT_ITERATIONS, MAX_ROUNDS = 20, 10, 4  # joint projections are slow
 RELAXATION = 1.7
 PROJECTION_SHARE = 0.05  # of the step's effect on the model, that the last projection may add
+OUTLYING = 100  # times the usual squared length
 INERTIA, MAX_INERTIA = 3.0, 1e3
 
 
@@ -27,7 +28,7 @@ def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack
     # Padding is no part of the model, so it must never stray from zero, even briefly.
     if not (is_real := (batch.upper > batch.lower).any(1, keepdim=True)).all():
         gram, slope = gram * is_real * is_real.mT, slope * is_real
-    inverse, rho = _preconditioner(gram, rho * _inertia(batch, slope, rho))
+    inverse, rho = damped_inverse(gram, rho * _inertia(batch, slope, rho) * _bulk(gram))
     offset = torch.baddbmm(batch.coef, slope - rho * batch.coef, inverse)
     inverse *= rho.mT
     point = batch.coef + slope / rho
@@ -65,13 +66,20 @@ def _inertia(batch: Duals, slope: Tensor, rho: Tensor) -> Tensor | float:
     return (INERTIA * held / (error + 1e-30)).square_().add_(1).clamp_max_(MAX_INERTIA)
 
 
+def _bulk(gram: Tensor) -> Tensor:
+    """A factor on the ``rho`` of outliers, whose coefficients are as small as they are long."""
+    lengths = gram.diagonal(dim1=1, dim2=2).abs()[:, None]
+    usual = lengths.where(lengths > 0, torch.nan).nanmedian(2, keepdim=True).values
+    return (lengths / (OUTLYING * usual)).nan_to_num_(1).clamp_min_(1)
+
+
 def _damped(gram: Tensor, rho: Tensor) -> Tensor:
     damped = gram.clone()
     damped.diagonal(dim1=1, dim2=2).add_(rho[:, 0])
     return damped
 
 
-def _preconditioner(gram: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
+def damped_inverse(gram: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
     """``(gram + rho I)^-1``, with ``rho`` raised until that is positive definite."""
     while True:
         root = torch.zeros_like(gram)

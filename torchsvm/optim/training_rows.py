@@ -12,6 +12,7 @@ from torchsvm.nn.tiles import LONE_WORK, LinearTiles, Tiles, kernel_tiles
 from torchsvm.optim.byte_tiles import byte_tiles
 from torchsvm.optim.indexed_tiles import IndexedTiles
 from torchsvm.optim.objective import Objective
+from torchsvm.optim.origin import mean_without_outliers
 
 ROUNDING_WORK = 1 << 31  # multiply-adds in the smallest Gram matrix that repays rounding
 ROUNDING_TOLERANCE = 0.03  # under this, rounding would nearly always show
@@ -64,7 +65,7 @@ class TrainingRows:
 
     @cached_property
     def _dense_tiles(self) -> Tiles:
-        origin = tensor_like(self.x[:: 1 + len(self.x) // 1024].mean(0), self.like)
+        origin = tensor_like(mean_without_outliers(self.x), self.like)
         if type(self.kernel) is LinearKernel:
             return LinearTiles(self.kernel, origin * self.has_bias)
         return kernel_tiles(self.kernel, origin)

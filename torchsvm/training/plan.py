@@ -20,6 +20,7 @@ from torchsvm.nn.kernels import (
     RBFKernel,
 )
 from torchsvm.optim.objective import Objective
+from torchsvm.optim.origin import mean_without_outliers
 from torchsvm.settings import Settings
 
 MAX_EXACT_ROWS = 500_000  # the exact solver's time grows about with their square
@@ -28,6 +29,9 @@ MAX_PAIRED_CLASSES, MAX_PAIRED_KERNEL_CLASSES = 32, 128  # the latter share supp
 MAX_PAIRED_WEIGHTS = 1 << 20  # every step touches them all
 MAX_COMPONENTS = 2048
 TINY_WORK = 1 << 24  # multiply-adds in a Gram matrix for which float64 costs nothing
+EPS = torch.finfo(torch.float32).eps
+ROUNDING = 1e-4  # a relative error in rows or kernel values that no score will show
+FAR_ROUNDING = 1e-2  # the same for one row's own kernel values, which only its score rests on
 
 
 @dataclass(frozen=True)
@@ -170,10 +174,9 @@ def _dtype(
     if dtype == torch.float64 or (sample.dtype == np.float64 and is_tiny):
         return torch.float64
     sample = sample.astype(np.float64)
-    eps = torch.finfo(torch.float32).eps
     length = float((sample * sample).sum()) / sample.shape[0]
     spread = length if data.is_sparse else float(sample.var(0).sum())
-    if eps * math.sqrt(length) > 1e-4 * math.sqrt(spread) > 0:  # far from the origin
+    if EPS * math.sqrt(length) > ROUNDING * math.sqrt(spread) > 0:  # far from the origin
         return torch.float64
     size = 1.0  # of the numbers that a kernel value is rounded against
     if type(kernel) is RBFKernel:
@@ -183,4 +186,18 @@ def _dtype(
     elif type(kernel) is LinearKernel:
         size = (spread if settings.fit_intercept else length) * exact
     reach = settings.C * math.sqrt(len(data)) if exact else 100
-    return torch.float64 if eps * size * reach > 2 * settings.tol else torch.float32
+    if EPS * size * reach > 2 * settings.tol or _has_far_rows(data, sample, kernel, exact):
+        return torch.float64
+    return torch.float32
+
+
+def _has_far_rows(data: Dataset, sample: Any, kernel: nn.Module, exact: bool) -> bool:
+    """Whether float32 would lose some row's kernel values, however well it holds the usual ones."""
+    origin = None if data.is_sparse else mean_without_outliers(sample)
+    farthest = data.largest_square_distance(origin, len(data) if exact else MAX_EXACT_ROWS)
+    if type(kernel) is RBFKernel:
+        return EPS * float(kernel.gamma) * farthest > ROUNDING
+    offsets = sample if origin is None else sample - origin
+    usual = float(np.quantile((offsets * offsets).sum(1), 0.9))
+    growth = kernel.degree if isinstance(kernel, PolynomialKernel) else 1
+    return farthest > usual * (FAR_ROUNDING / EPS) ** (1 / max(growth, 1)) > 0

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchsvm.data import Dataset
+from torchsvm.functional.kernels import typical_row
 from torchsvm.functional.products import product, rows_like, tensor_like
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.kernels import RBFKernel
@@ -15,6 +16,7 @@ from torchsvm.nn.scorer import Scorer
 from torchsvm.nn.svm import KernelBasis, as_centres
 from torchsvm.optim.expansion import KEPT_MARGINS, ExpansionSolver
 from torchsvm.optim.objective import rival_margins
+from torchsvm.optim.origin import mean_without_outliers
 from torchsvm.optim.primal import PrimalSolver
 from torchsvm.settings import Settings
 from torchsvm.training.plan import Plan
@@ -114,7 +116,7 @@ def fixed_size_solver(
         place: dict[str, Any] = {"device": like.device, "dtype": like.dtype}
         basis = RandomFourierFeatures(data.num_features, width, kernel, seed=settings.seed, **place)
         if not data.is_sparse:  # far from the origin, the phases would lose their digits
-            basis.moments.mean.copy_(tensor_like(sample.x.mean(0), like))
+            basis.moments.mean.copy_(tensor_like(mean_without_outliers(sample.x), like))
     elif plan.features == "nystrom":
         rows = rows_like(sample.x, like)
         landmarks = rows[:width]
@@ -136,7 +138,7 @@ def fixed_size_solver(
 
 def _cluster(rows: Tensor, count: int) -> Tensor:
     """A few rounds of k-means: cluster centres span the kernel better than as many rows do."""
-    origin = rows.mean(0)
+    origin = typical_row(rows)
     rows = rows - origin
     centres = rows[:count]
     for _ in range(CLUSTERING_ROUNDS):
