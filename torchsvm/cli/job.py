@@ -295,9 +295,9 @@ class Job:
                 sizes = matrix[:-1].sum(1)
                 label, share = classifier.classes[sizes.argmax()], sizes.max() / matrix.sum()
                 warnings.warn(
-                    f"on the {split} rows, the model is no better than guessing: always answering "
-                    f"{label!r} scores {share:.4f}. Check the target and the columns in use, or "
-                    "try torchsvm tune",
+                    f"on the {split} rows, the model is no better than guessing, beyond luck: "
+                    f"always answering {label!r} scores {share:.4f}. Check the target and the "
+                    "columns in use, or try torchsvm tune",
                     stacklevel=1,
                 )
 

@@ -83,6 +83,8 @@ class Checkpoints(Callback):
         checkpoint[ROWS] = self.rows() if trainer.is_global_zero else None
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        if len(checkpoint["optimizer_states"]) != 1:  # Lightning would skip it, and start afresh
+            raise CannotResumeError("it lacks the state of training")
         if trainer.is_global_zero and checkpoint.get(ROWS) and checkpoint[ROWS] != self.rows():
             raise CannotResumeError(DATA_CHANGED)
 

@@ -1,0 +1,84 @@
+"""The command under SLURM, simulated by its environment, and with ranks that die."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from test_training import ENDLESS, files, fit, metrics, start, wait_for  # noqa: F401
+
+from torchsvm.cli import main
+
+pytestmark = pytest.mark.usefixtures("files")
+BATCH_SCRIPT = {
+    "SLURM_JOB_ID": "7",
+    "SLURM_JOB_NAME": "train",
+    "SLURM_NODELIST": "127.0.0.1",
+    "SLURM_NNODES": "1",
+    "SLURM_NTASKS": "4",
+    "SLURM_PROCID": "0",
+    "SLURM_LOCALID": "0",
+    "SLURM_NODEID": "0",
+}
+MODEL = "--model.n_components 40 --trainer.accelerator cpu"
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        {"SLURM_NTASKS": "1"},
+        {"SLURM_NTASKS_PER_NODE": "4"},
+        {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1"},
+    ],
+    ids=str,
+)
+def test_one_process_of_a_job_just_trains(monkeypatch, more):
+    for name, value in (BATCH_SCRIPT | more).items():
+        monkeypatch.setenv(name, value)
+    os.mkdir("run")
+    for folder in (".", "run"):
+        Path(folder, "hpc_ckpt_1.ckpt").write_text("of another program")
+    main(fit("run", MODEL))
+    assert metrics("run")["converged"]
+    assert os.environ["SLURM_JOB_NAME"] == "train"
+
+
+def test_the_tasks_of_srun_are_the_ranks():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        step = {"MASTER_PORT": str(server.getsockname()[1]), "OMP_NUM_THREADS": "1"}
+    step |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}
+    line = f"-m torchsvm fit --data.train train.npz --data.val val.npz {MODEL}"
+    tasks = [
+        subprocess.Popen(
+            [sys.executable, *line.split()],
+            env=os.environ | BATCH_SCRIPT | step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
+            stdout=subprocess.PIPE,
+        )
+        for rank in "01"
+    ]
+    assert [b"val accuracy" in task.communicate(timeout=120)[0] for task in tasks] == [True, False]
+    assert [task.returncode for task in tasks] == [0, 0]
+    assert os.listdir("runs") == ["run-1"]
+    main(fit("one", MODEL))
+    assert metrics("runs/run-1")["val_accuracy"] == pytest.approx(
+        metrics("one")["val_accuracy"], abs=0.003
+    )
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_killed_rank_is_named_and_frees_the_folder(rank):
+    psutil = pytest.importorskip("psutil")
+    process = start(fit("run", f"{ENDLESS} --trainer.devices 2"))
+    wait_for("run/checkpoint.ckpt", process)
+    leader = psutil.Process(process.pid)
+    [leader, *leader.children()][rank].kill()
+    errors = process.communicate(timeout=60)[1]
+    assert process.returncode != 0
+    assert errors.count("error:") == 1, errors
+    assert f"error: rank {rank} " in errors
+    assert "Traceback" not in errors
+    main(fit("run", "--resume --trainer.devices 1 --model.max_iter 1"))
+    assert metrics("run")["steps"] > 1
