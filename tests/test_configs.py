@@ -21,7 +21,9 @@ def parsed(*arguments):
     return parse(make_parser("fit"), arguments)
 
 
-@pytest.mark.parametrize("form", ["--config c.yaml", "-c c.yaml", "--config=c.yaml", "--model m.yaml"])
+@pytest.mark.parametrize(
+    "form", ["--config c.yaml", "-c c.yaml", "--config=c.yaml", "--model m.yaml"]
+)
 def test_options_win_over_files_in_any_order(cli, form):
     Path("c.yaml").write_text("model: {C: 2, degree: 5}")
     Path("m.yaml").write_text("C: 2\ndegree: 5")
@@ -62,7 +64,12 @@ def test_named_choices_take_any_case(cli):
     Path("c.yaml").write_text("model: {kernel: RBF, gamma: Auto}\ndata: {target: RBF}")
     config = parsed("-c", "c.yaml", "--model.strategy", "OVA", "--model.loss=Hinge")
     model = config.model
-    assert (model.kernel, model.gamma, model.strategy, model.loss) == ("rbf", "auto", "ova", "hinge")
+    assert (model.kernel, model.gamma, model.strategy, model.loss) == (
+        "rbf",
+        "auto",
+        "ova",
+        "hinge",
+    )
     assert config.data.target == "RBF"
 
 

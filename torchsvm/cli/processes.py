@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ class Srun(SLURMEnvironment):
 
     def __init__(self) -> None:
         # Lightning's own refuses --ntasks, and requeues with checkpoints that --resume lacks.
-        self.auto_requeue, self.requeue_signal = False, None
+        self.auto_requeue, self.requeue_signal = False, signal.SIGUSR1
 
     @staticmethod
     def detect() -> bool:
