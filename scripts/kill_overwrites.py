@@ -38,8 +38,11 @@ SAVING_SECONDS = 0.01
 
 
 def command(line: str) -> str:
-    with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()):
-        main(line.split())
+    with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
+        try:
+            main(line.split())
+        except SystemExit:
+            raise SystemExit(f"torchsvm {line}\n{errors.getvalue()}") from None
     return output.getvalue()
 
 
