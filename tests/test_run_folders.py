@@ -109,14 +109,15 @@ def test_a_failed_overwrite_changes_nothing(cli, monkeypatch, earlier, mistake):
     assert contents() == before
 
 
-def test_an_interrupted_overwrite_resumes_from_its_own_checkpoint(cli, monkeypatch):
+@pytest.mark.parametrize("stop", ["--trainer.max_steps 4", "--checkpoint_seconds 0"])
+def test_an_interrupted_overwrite_resumes_from_its_own_checkpoint(cli, monkeypatch, stop):
     new = f"{QUICK} --model.batch_size 32 --model.C 3"
     cli(f"{new} --out whole")
     cli(STOPPED)
     before = answers(cli)
     with monkeypatch.context() as patch:
         patch.setattr(Job, "_finish", interrupt)
-        cli(f"{new} --overwrite --trainer.max_steps 4", fails=True)
+        cli(f"{new} --overwrite {stop}", fails=True)
     assert answers(cli) == before
     assert RunFolder("run").has_own_checkpoint()
     cli(RESUME)

@@ -48,5 +48,5 @@ class SolverOptimizer(torch.optim.Optimizer):
 def _is_alike(saved: Any, fresh: Any) -> bool:
     """What is missing is left to the solver, which knows what older releases did not save."""
     if isinstance(fresh, torch.Tensor) and isinstance(saved, torch.Tensor):
-        return saved.shape == fresh.shape
+        return saved.shape == fresh.shape or not fresh.numel()  # what starts empty grows
     return saved is None or (isinstance(saved, int | float) and not torch.is_tensor(fresh))
