@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import random
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -35,6 +36,13 @@ PAIRS = {
     "frozen backbone": (f"{BACKBONE} [8,32,16]", f"{BACKBONE} [8,64,16] --model.random_state 1"),
 }
 SAVING_SECONDS = 0.01
+PRELOADED = [
+    "__main__",
+    "torchsvm.cli.fit",
+    "torchsvm.examples",
+    "sklearn.exceptions",
+    "torch._dynamo",
+]
 
 
 def command(line: str) -> str:
@@ -55,7 +63,7 @@ def answers(run: str) -> tuple[str, str, list[list[float]]]:
 
 def start(line: str) -> BaseProcess:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "torchsvm.cli.fit", "torch._dynamo"])
+    context.set_forkserver_preload(PRELOADED)
     process = context.Process(target=command, args=(line,))
     process.start()
     return process
@@ -82,6 +90,7 @@ def kill_runs(old: str, new: str, kills: int, rng: random.Random) -> bool:
             process.join()
             if process.exitcode == 0:  # too late
                 continue
+            assert process.exitcode == -signal.SIGKILL
             found = answers("run")
             outcome = next((name for name in models if models[name] == found), "a mixture")
             if Path("run/unfinished-run.json").exists():
@@ -103,6 +112,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     x = np.random.default_rng(options.seed).normal(size=(1500, 8)).astype(np.float32)
+    os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"  # killed runs leave semaphores
     results = []
     for name, pair in PAIRS.items():
         print(name)

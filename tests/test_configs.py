@@ -77,8 +77,10 @@ def test_the_datas_own_words_stay_as_written(cli):
     Path("c.yaml").write_text("data: {target: no, missing: [-999, off, null, 007, 1.10, 12:30]}")
     data = parsed("-c", "c.yaml", "--data.ignore", "[0, NO]").data
     assert data.target == "no"
-    assert list(map(str, data.missing)) == ["-999", "off", "null", "007", "1.10", "12:30"]
-    assert list(map(str, data.ignore)) == ["0", "NO"]
+    assert list(data.missing) == ["-999", "off", "null", "007", "1.10", "12:30"]
+    assert list(data.ignore) == ["0", "NO"]
+    Path("c.yaml").write_text("data: {target: -1}")
+    assert parsed("-c", "c.yaml").data.target == -1
 
 
 @pytest.mark.parametrize(

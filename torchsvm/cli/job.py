@@ -237,7 +237,8 @@ class Job:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             # While DDP holds the group, gloo's threads outlive it, and can abort the exit.
             gc.collect()
-            self.trainer.strategy.barrier()
+            with processes.naming_dead_ranks(self.trainer, advice):
+                self.trainer.strategy.barrier()
             torch.distributed.destroy_process_group()
         if not self.is_end_to_end:
             return module.classifier

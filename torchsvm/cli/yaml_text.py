@@ -1,14 +1,19 @@
 """YAML as people mean it. Left to itself, it drops a repeated key and reads ``no`` as false."""
 
+import re
 from collections.abc import Collection, Mapping
 
 import yaml
 
 TEXT, NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
+POSITION = re.compile(r"0|-?[1-9]\d*")  # a column may be given by its place
 # These hold labels, column names or cells of the user's own data.
 WORD_OPTIONS = (
     "model.class_weight",
-    *(f"data.{name}" for name in ("target", "missing", "categorical", "numeric", "ignore")),
+    *(
+        f"data.{name}"
+        for name in ("target", "sheet", "missing", "categorical", "numeric", "ignore")
+    ),
 )
 
 
@@ -27,16 +32,16 @@ def as_meant(text: str | bytes, choices: Mapping[str, Collection[str]], option: 
         if isinstance(node, yaml.ScalarNode):
             if node.value.lower() in choices.get(path, ()):
                 node.value = node.value.lower()
-            elif path in WORD_OPTIONS and node.tag != NULL:
-                _keep_spelling(node)
+            elif path in WORD_OPTIONS and node.tag != NULL and not POSITION.fullmatch(node.value):
+                node.tag = TEXT
             return
         if id(node) in visited:
             return
         visited.add(id(node))
         for place, item in enumerate(node.value):
             key, value = item if isinstance(node, yaml.MappingNode) else (None, item)
-            if path in WORD_OPTIONS:
-                _keep_spelling(key or value)
+            if path in WORD_OPTIONS and isinstance(key or value, yaml.ScalarNode):
+                (key or value).tag = TEXT
             name = f"{path}.{place if key is None else key.value}".removeprefix(".")
             if key is not None and seen.setdefault(name, key) is not key:
                 lines = f"lines {seen[name].start_mark.line + 1} and {key.start_mark.line + 1}"
@@ -45,12 +50,3 @@ def as_meant(text: str | bytes, choices: Mapping[str, Collection[str]], option: 
 
     visit(root, option)
     return yaml.serialize(root, allow_unicode=True)
-
-
-def _keep_spelling(node: yaml.Node) -> None:
-    """As text, unless it is a number that prints as it was written: not 007, 1.10 or 12:30."""
-    if not isinstance(node, yaml.ScalarNode) or node.tag == TEXT:
-        return
-    is_number = node.tag.endswith((":int", ":float"))
-    if not (is_number and str(yaml.safe_load(node.value)) == node.value):
-        node.tag = TEXT
