@@ -16,6 +16,10 @@ from torchsvm.nn.svm import SVM
 
 MAX_COUNTED_CLASSES = 128  # the product that counts votes grows with their cube
 CALIBRATION_ROWS, CALIBRATION_SCORES = 20_000, 1 << 24
+UNCALIBRATED = (
+    "this model has no probabilities: it was converted from one that had none, or its training "
+    "has not ended. Fit them to new rows with classifier_.calibrate([(X, class_indices)])"
+)
 
 
 @dataclass(eq=False)
@@ -25,7 +29,7 @@ class Classifier:
     Attributes:
         svm: The module.
         classes: The labels, in the order of the class indices.
-        calibration: Turns scores into probabilities.
+        calibration: Turns scores into probabilities. A converted model may have none.
         schema: How a file's rows are encoded, if training read files.
         support: For an exact model, the training rows that are its support vectors.
         about: Plain JSON facts about the fit: its settings, steps and convergence.
@@ -33,7 +37,7 @@ class Classifier:
 
     svm: SVM
     classes: list[Any]
-    calibration: Calibration = field(default_factory=Calibration)
+    calibration: Calibration | None = None
     schema: Schema | None = None
     support: Tensor | None = None
     about: dict[str, Any] = field(default_factory=dict)
@@ -60,6 +64,8 @@ class Classifier:
 
     def predict_with_probabilities(self, x: Any) -> tuple[Tensor, Tensor]:
         """Class indices and probabilities, from one scoring of the rows."""
+        if self.calibration is None:
+            raise ValueError(UNCALIBRATED)
         calibration = self.calibration.to(self.svm.coef.device)
         indices, shares = [], []
         for columns in self._column_chunks(x):
@@ -68,17 +74,54 @@ class Classifier:
             shares.append(calibration(self.to_class_scores(columns), pair_scores))
         return _join(indices), _join(shares)
 
-    def calibrate(self, batches: Iterable[Any]) -> None:
-        """Fit the probabilities to batches of rows, class indices and perhaps weights."""
-        self.calibration = calibration_for((self, batch) for batch in batches)
+    def calibrate(self, batches: Iterable[Any], follows_scores: bool = True) -> None:
+        """Fit the probabilities to batches of new rows, class indices and perhaps weights.
+
+        Args:
+            batches: Only so many are read as the fit needs.
+            follows_scores: See `Calibration`.
+        """
+        parts: list[tuple[Tensor, ...]] = []
+        for x, y, *weight in batches:
+            labels = torch.as_tensor(y).cpu()
+            weights = torch.ones(len(y)) if not weight or weight[0] is None else weight[0]
+            kept = slice(None, None, 1 + len(y) * len(self.svm.bias) // CALIBRATION_SCORES)
+            part = self.column_scores(x[kept]), labels[kept], torch.as_tensor(weights)[kept]
+            parts.append(tuple(values.cpu()[labels[kept] >= 0] for values in part))
+            seen = torch.cat([part[1] for part in parts])
+            # Rows sorted by class would otherwise show only the first ones.
+            is_varied = len(seen.unique()) == len(self.classes)
+            if len(seen) >= CALIBRATION_ROWS * (1 if is_varied else 50):
+                break
+        if not parts:
+            raise ValueError("calibration needs at least one batch")
+        calibration = Calibration(follows_scores=follows_scores)
+        self.fit_calibration(calibration, *map(torch.cat, zip(*parts, strict=True)))
+        self.calibration = calibration
+
+    def fit_calibration(
+        self,
+        calibration: Calibration,
+        columns: Tensor,
+        labels: Tensor,
+        weight: Tensor,
+        totals: Any = None,
+    ) -> None:
+        """`Calibration.fit` on column scores."""
+        columns = columns.to(self.svm.coef.device)
+        pair_scores = columns if self.svm.strategy == "ovo" else None
+        calibration.to(columns.device)
+        calibration.fit(self.to_class_scores(columns), labels, pair_scores, weight, totals)
 
     def to_class_scores(self, columns: Tensor) -> Tensor:
         svm = self.svm
         if svm.strategy != "ovo":
             return columns
-        return vote(columns, svm.pairs, svm.num_classes)
+        return vote(columns, svm.pairs, svm.num_classes, svm.ties)
 
     def _decide(self, columns: Tensor) -> Tensor:
+        if self.svm.ties != "defeats":
+            return self.to_class_scores(columns).argmax(1)
         if columns.shape[1] == 1:
             return (columns[:, 0] < 0).long()
         if self.svm.strategy != "ovo" or self.svm.num_classes > MAX_COUNTED_CLASSES:
@@ -102,27 +145,6 @@ class Classifier:
             with full_precision(self._scorer.coef.device):
                 columns = self._scorer(chunk)
             yield columns
-
-
-def calibration_for(trials: Iterable[tuple[Classifier, Any]]) -> Calibration:
-    """Fitted to models' scores on batches that they were not trained on, until those suffice."""
-    parts: list[tuple[Tensor, ...]] = []
-    for classifier, (x, y, *weight) in trials:
-        labels = torch.as_tensor(y)
-        weights = (
-            torch.ones(len(y)) if not weight or weight[0] is None else torch.as_tensor(weight[0])
-        )
-        kept = slice(None, None, 1 + len(y) * len(classifier.svm.bias) // CALIBRATION_SCORES)
-        columns = classifier.column_scores(x[kept])
-        part = classifier.to_class_scores(columns), labels[kept], columns, weights[kept]
-        parts.append(tuple(values.cpu()[labels[kept] >= 0] for values in part))
-        if sum(len(part[0]) for part in parts) >= CALIBRATION_ROWS:
-            break
-    if not parts:
-        raise ValueError("calibration needs a class with at least two rows")
-    scores, labels, columns, weights = map(torch.cat, zip(*parts, strict=True))
-    is_paired = classifier.svm.strategy == "ovo"
-    return Calibration().fit(scores, labels, columns if is_paired else None, weights)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

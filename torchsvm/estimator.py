@@ -99,9 +99,6 @@ class SVC(ClassifierMixin, BaseEstimator):
         settings, device = self.settings(), self._device_for(X)
         data, classes = self.training_rows(X, y, sample_weight)
         module = fitting.fit(settings, data, classes.tolist(), device, progress=self.verbose)
-        if settings.probability:
-            calibrate = fitting.cross_validated_calibration
-            module.classifier.calibration = calibrate(settings, data, classes.tolist(), device)
         return self._keep(module, data, classes)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -122,16 +119,21 @@ class SVC(ClassifierMixin, BaseEstimator):
             raise ValueError("class_weight='balanced' and probability=True need all rows; use fit")
         settings, device = self.settings(), self._device_for(X)
         data, _ = self.training_rows(X, y, sample_weight, known, reset=is_first)
+        if not (is_first or solver is not None or self._support_labels is not None):
+            # Starting afresh would silently throw the model away.
+            raise ValueError("partial_fit cannot go on from a loaded or converted model")
+        unseen = None if is_first else self._with_unseen(data)
         if is_first or solver is not None:
             module = fitting.fit_more(settings, data, known.tolist(), device, solver)
             if not is_first:  # the first rows chose the model
                 module.classifier.about["model"] = self.classifier_.about["model"]
-        elif self._support_labels is not None:
+        else:
             kernel = getattr(self.module_.basis, "kernel", "linear")  # with its gamma already fixed
             settings, data = replace(settings, kernel=kernel), self._with_support(data)
-            module = fitting.fit(settings, data, known.tolist(), device)
-        else:  # starting afresh would silently throw the model away
-            raise ValueError("partial_fit cannot go on from a loaded or converted model")
+            module = fitting.fit(settings, data, known.tolist(), device, calibrate=False)
+        if unseen is not None:
+            module.unseen = unseen
+            module.classifier.calibration = unseen.fit(module.blank_calibration())
         return self._keep(module, data, known)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -150,7 +152,7 @@ class SVC(ClassifierMixin, BaseEstimator):
         return _array(self.classifier_.column_scores(rows))
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Calibrated probabilities. The most probable class is always the predicted one."""
+        """Calibrated probabilities. Without class weights, the predicted class leads them."""
         rows = self._rows(X)
         probabilities = _array(self.classifier_.probabilities(rows))
         return probabilities / probabilities.sum(1, keepdims=True)
@@ -279,6 +281,7 @@ class SVC(ClassifierMixin, BaseEstimator):
     def _keep(self, module: Any, data: Dataset, classes: np.ndarray) -> Self:
         """Adopt a module's model, with what `partial_fit` needs to go on."""
         self.adopt(module.classifier, classes)
+        self._unseen = module.unseen.recent()
         if self.classifier_.support is None:
             self._solver = module.solver
             return self
@@ -288,6 +291,18 @@ class SVC(ClassifierMixin, BaseEstimator):
         weight = np.ones(len(data)) if data.weight is None else data.weight
         self._support_labels = data.y[self.support_], weight[self.support_]
         return self
+
+    def _with_unseen(self, data: Dataset) -> Any:
+        """What calibrated the model so far, and its scores for rows that it has yet to learn."""
+        from torchsvm.training.calibrating import Unseen
+
+        x, y, weight = data.load()
+        columns, totals = (
+            self.classifier_.column_scores(x),
+            np.bincount(y, weight, data.num_classes),
+        )
+        new = Unseen.of_columns(columns, y, weight, totals, self.module_)
+        return (self._unseen.then(new) if hasattr(self, "_unseen") else new).recent()
 
     def _with_support(self, data: Dataset) -> Dataset:
         """The support vectors, which are all of the old rows that the model needs, then `data`."""
@@ -302,8 +317,13 @@ class SVC(ClassifierMixin, BaseEstimator):
 
     def _support_basis(self) -> KernelBasis:
         basis = self._expansion.basis
-        if self.classifier_.support is None or not isinstance(basis, KernelBasis):
+        if self.classifier_.support is None:
             raise AttributeError("this model keeps no support vectors: fit with features='exact'")
+        if not isinstance(basis, KernelBasis):
+            raise AttributeError(
+                "a saved linear model holds its weights, not its support vectors: they are the "
+                "training rows at support_. A pickle keeps them"
+            )
         return basis
 
     def _signed(self, values: Tensor) -> np.ndarray:
@@ -333,6 +353,7 @@ class SVC(ClassifierMixin, BaseEstimator):
         return _canonical(X) if sparse.issparse(X) else X
 
 
+@torch.inference_mode(False)
 def load(
     folder: str | os.PathLike[str],
     *,

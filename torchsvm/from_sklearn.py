@@ -9,14 +9,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from torchsvm.classifier import Classifier
 from torchsvm.functional.products import dense_like, rows_like
+from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.kernel_names import named_kernel
 from torchsvm.nn.svm import SVM, KernelBasis, as_centres
 
 SHARED = ("C", "kernel", "gamma", "degree", "coef0", "loss", "fit_intercept")
 
 
+@torch.inference_mode(False)
 def convert(fitted: Any) -> Classifier:
-    """A float64 model with the same decision values."""
+    """A float64 model with the same decision values and labels."""
     if not isinstance(fitted, svm.SVC | svm.LinearSVC):
         raise TypeError(f"expected scikit-learn's SVC or LinearSVC, got {type(fitted).__name__}")
     check_is_fitted(fitted)
@@ -41,7 +43,18 @@ def convert(fitted: Any) -> Classifier:
     bias = sign * dense_like(fitted.intercept_, like).expand(columns)
     strategy = settings.get("strategy", "ovo")
     model = SVM(fitted.n_features_in_, classes, strategy, basis, coef, bias, sizes)  # type: ignore[arg-type]
+    if isinstance(fitted, svm.SVC):
+        model.ties = "margins" if fitted.break_ties and classes > 2 else "first"
     about: dict[str, Any] = {"settings": settings}
     if hasattr(fitted, "feature_names_in_"):
         about["feature_names"] = fitted.feature_names_in_.tolist()
-    return Classifier(model, fitted.classes_.tolist(), support=support, about=about)
+    return Classifier(
+        model, fitted.classes_.tolist(), _calibration(fitted), support=support, about=about
+    )
+
+
+def _calibration(fitted: Any) -> Calibration | None:
+    """LIBSVM's sigmoid for each pair, if it fitted any."""
+    if not len(getattr(fitted, "_probA", ())):
+        return None
+    return Calibration(-fitted._probA, pair_offset=-fitted._probB, follows_scores=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchsvm.classifier import Classifier
 from torchsvm.data.schema import Kind, Schema
-from torchsvm.functional.strategies import Strategy
+from torchsvm.functional.strategies import Strategy, Ties
 from torchsvm.settings import Settings
 
 
@@ -42,7 +42,10 @@ def check_description(description: dict[str, Any], tensors: dict[str, Tensor]) -
 
 def check_classifier(classifier: Classifier) -> None:
     about, width = classifier.about, classifier.svm.in_features
-    _require("calibration", all(x.isfinite().all() for x in classifier.calibration.buffers()))
+    _require("ties", classifier.svm.ties in get_args(Ties))
+    for name, values in classifier.calibration.named_buffers() if classifier.calibration else ():
+        length = len(classifier.classes if name == "offset" else classifier.svm.bias)
+        _require("calibration", values.shape in ((), (length,)) and bool(values.isfinite().all()))
     _require("settings", about.get("settings", {}).keys() <= {f.name for f in fields(Settings)})
     if "feature_names" in about:
         names = about["feature_names"]

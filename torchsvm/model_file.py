@@ -27,7 +27,7 @@ from torchsvm.nn.kernel_names import describe_kernel, restore_kernel
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.run_files import holds_run
 
-FORMAT, VERSION = "torchsvm-model", 1
+FORMAT, VERSION = "torchsvm-model", 2
 DESCRIPTION = "model.json"
 POLL_SECONDS = 0.01  # about as long as the save that is waited for
 T = TypeVar("T")
@@ -90,6 +90,7 @@ def between_saves(folder: Path, read: Callable[[Path], T]) -> T:
                 return result
 
 
+@torch.inference_mode(False)
 def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """What `write_model` was given."""
     description = read_description(folder)
@@ -152,7 +153,7 @@ def prefixed(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 def pack(classifier: Classifier) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A model as plain JSON values and named tensors."""
-    svm = classifier.svm
+    svm, calibration = classifier.svm, classifier.calibration
     basis = cast(KernelBasis | RandomFourierFeatures | None, svm.basis)
     tensors: dict[str, Tensor] = {"coef": svm.coef, "bias": svm.bias}
     if isinstance(basis, RandomFourierFeatures):
@@ -174,14 +175,16 @@ def pack(classifier: Classifier) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "in_features": svm.in_features,
         "strategy": svm.strategy,
         "class_sizes": svm.class_sizes,
+        "ties": svm.ties,
         "kernel": None if basis is None else describe_kernel(basis.kernel),
-        "calibration": {k: float(v) for k, v in classifier.calibration.named_buffers()},
+        "calibration": None if calibration is None else calibration.arguments(),
         "schema": None if classifier.schema is None else classifier.schema.to_dict(),
         "about": classifier.about,
     }
     return description, {k: v.detach().cpu().contiguous() for k, v in tensors.items()}
 
 
+@torch.inference_mode(False)
 def unpack(
     description: dict[str, Any], tensors: dict[str, Tensor], kernel: nn.Module | None = None
 ) -> Classifier:
@@ -201,10 +204,12 @@ def unpack(
         tensors["bias"],
         description["class_sizes"],
     )
+    svm.ties = description.get("ties", svm.ties)  # version 1 has none
+    calibration = description["calibration"]
     return Classifier(
         svm,
         classes,
-        Calibration(**description["calibration"]),
+        None if calibration is None else Calibration(**calibration),
         None if schema is None else Schema.from_dict(schema),
         tensors.get("support"),
         description["about"],

@@ -17,7 +17,7 @@ class SearchResult:
     Attributes:
         best_estimator_: The best candidate, fitted on all rows.
         best_params_: Its ``C`` and ``gamma``.
-        best_score_: Its cross-validated accuracy.
+        best_score_: Its cross-validated accuracy, with rows weighted as in training.
         candidates_: Each candidate's ``C``, ``gamma``, ``accuracy`` and the ``folds`` it lasted.
     """
 

@@ -38,6 +38,10 @@ class Dataset(ABC):
     def take(self, indices: np.ndarray) -> Batch:
         """The rows at `indices`, in that order."""
 
+    def labels(self, indices: np.ndarray) -> np.ndarray:
+        """The class indices of these rows."""
+        return self.take(indices).y
+
     def load(self) -> Batch:
         """All rows at once."""
         return self.take(np.arange(len(self)))
@@ -113,6 +117,9 @@ class ArrayDataset(Dataset):
     def take(self, indices: np.ndarray) -> Batch:
         x = self.x[indices] if self.is_sparse else np.ascontiguousarray(self.x[indices])
         return Batch(x, self.y[indices], None if self.weight is None else self.weight[indices])
+
+    def labels(self, indices: np.ndarray) -> np.ndarray:
+        return self.y[indices]
 
     def check(self) -> None:
         """Refuse rows that nothing can be learned from."""

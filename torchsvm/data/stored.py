@@ -35,8 +35,11 @@ class StoredDataset(Dataset):
     def __len__(self) -> int:
         return len(self._store if self._rows is None else self._rows)
 
+    def labels(self, indices: np.ndarray) -> np.ndarray:
+        codes = self._store.labels[indices if self._rows is None else self._rows[indices]]
+        return codes.astype(np.int64) if self._class_of_code is None else self._class_of_code[codes]
+
     def take(self, indices: np.ndarray) -> Batch:
         rows = indices if self._rows is None else self._rows[indices]
-        x, codes = self._store.take(rows), self._store.labels[rows]
-        y = codes.astype(np.int64) if self._class_of_code is None else self._class_of_code[codes]
-        return Batch(self._encode(x) if self._encode else x, y)
+        x = self._store.take(rows)
+        return Batch(self._encode(x) if self._encode else x, self.labels(indices))

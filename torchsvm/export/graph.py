@@ -49,6 +49,8 @@ def export_onnx(classifier: Classifier, path: str | os.PathLike[str]) -> None:
     types = [helper.np_dtype_to_tensor_dtype(labels.dtype)]
     types += [output.type.tensor_type.elem_type for output in body.output]
     for name, value, kind in zip(OUTPUTS, (label, scores, probabilities), types, strict=True):
+        if name == "probabilities" and classifier.calibration is None:
+            continue
         shape: list[str | int] = ["rows"] if name == "label" else ["rows", len(labels)]
         model.graph.node.append(helper.make_node("Identity", [value], [name]))
         model.graph.output.append(helper.make_tensor_value_info(name, kind, shape))

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from torchsvm.classifier import Classifier
 from torchsvm.encoding import Encoding
+from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import KernelBasis
 
@@ -32,7 +33,7 @@ class Prediction(nn.Module):
         schema = classifier.schema
         self.encoding = nn.Identity() if schema is None else Encoding(schema, dtype)
         self.svm = copy.deepcopy(classifier.svm).cpu()
-        self.calibration = copy.deepcopy(classifier.calibration).cpu()
+        self.calibration = copy.deepcopy(classifier.calibration or Calibration()).cpu()
         self.to_class_scores = replace(classifier, svm=self.svm).to_class_scores
         if isinstance(self.svm.basis, KernelBasis):
             self.svm.basis.centres = self.svm.basis.centres.to_dense()

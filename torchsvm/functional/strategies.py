@@ -8,6 +8,7 @@ from torch import Tensor
 from torchsvm.functional.precision import at_least_float32
 
 Strategy = Literal["ova", "ovo", "crammer_singer", "weston_watkins"]
+Ties = Literal["defeats", "first", "margins"]
 STRATEGIES: tuple[str, ...] = get_args(Strategy)
 
 
@@ -20,23 +21,29 @@ def class_pairs(num_classes: int, device: torch.device | str | None = None) -> T
     return torch.triu_indices(num_classes, num_classes, 1, device=device)
 
 
-def vote(pair_scores: Tensor, pairs: Tensor, num_classes: int) -> Tensor:
+def vote(pair_scores: Tensor, pairs: Tensor, num_classes: int, ties: Ties = "defeats") -> Tensor:
     """Class scores from pair scores: wins, plus a summed margin squashed into (-1/3, 1/3).
 
     The margin can never outweigh a win. Where the most wins are tied, it counts little but the
-    defeats, because a wide win over some unrelated class says nothing about the tie.
+    defeats, because a wide win over some unrelated class says nothing about the tie. Converted
+    models keep scikit-learn's `ties`: the ``"first"`` class, or the widest summed ``"margins"``.
 
     >>> vote(torch.tensor([[1.0, -3.0, 1.0]]), class_pairs(3), 3).argmax(-1)
     tensor([2])
     """
     flat = at_least_float32(pair_scores.reshape(-1, pair_scores.shape[-1]).T)
+    if ties == "first":  # LIBSVM gives a pair that scores 0 to its second class
+        flat = flat.where(flat != 0, -1e-12)
     by_class = pairs.flatten().argsort()
     leads = torch.cat([flat, -flat]).index_select(0, by_class)
     leads = leads.unflatten(0, (num_classes, num_classes - 1))
     wins, margin = (leads > 0).to(flat.dtype).sum(1), leads.sum(1)
     is_tied = (wins == wins.amax(0, keepdim=True)).sum(0, keepdim=True) > 1
     defeats = leads.clamp_max(0).sum(1) + 0.01 * margin / (margin.abs() + 1)
-    margin = torch.where(is_tied, defeats, margin)
+    earliness = -torch.arange(num_classes, device=flat.device)[:, None].to(flat.dtype)
+    margin = torch.where(
+        is_tied, {"defeats": defeats, "first": earliness}.get(ties, margin), margin
+    )
     scores = wins + margin / (3 * (margin.abs() + 1))
     return scores.T.reshape(*pair_scores.shape[:-1], num_classes)
 
@@ -51,6 +58,19 @@ def pair_columns(num_classes: int, device: torch.device | str | None = None) -> 
     rival = own[:-1].T + (own <= own[:-1].T)
     first, second = own.minimum(rival), own.maximum(rival)
     return first * (2 * num_classes - first - 3) // 2 + second - 1
+
+
+def rival_sides(num_classes: int, device: torch.device | str | None = None) -> Tensor:
+    """Beside `pair_columns`: 1 where the class is the pair's first, else -1."""
+    positions = torch.arange(num_classes, device=device)
+    return torch.where(positions[:-1] >= positions[:, None], 1, -1)
+
+
+def own_leads(pair_scores: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+    """``(rows, classes - 1)``: by how much each row's class leads each of its rivals."""
+    columns, sides = (f(num_classes, pair_scores.device) for f in (pair_columns, rival_sides))
+    labels = labels.to(pair_scores.device).long()
+    return pair_scores.gather(1, columns[labels]) * sides[labels]
 
 
 def pair_sides(num_classes: int, like: Tensor) -> Tensor:

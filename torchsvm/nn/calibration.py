@@ -1,27 +1,33 @@
 """Probabilities from SVM scores."""
 
 import math
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchsvm.functional.precision import at_least_float32
-from torchsvm.functional.strategies import pair_columns
+from torchsvm.functional.strategies import own_leads, pair_columns, rival_sides
+from torchsvm.nn.logistic import fit_classes, fit_pairs
 from torchsvm.nn.notes import read_notes
 
 LEAD = 1e-4  # in log probability, of the predicted class over any other
-FIT_VALUES = 1 << 22
+FIT_VALUES = 1 << 20  # scores that a fit looks at; more would not change it
+OFFSETS = ("pair_offset", "offset")
 
 
 class Calibration(nn.Module):
     """Turns the scores of an `SVMHead` or `SVM` into probabilities.
 
-    A class that leads a rival by ``t`` beats it with probability ``sigmoid(slope * t)``, and
+    Class scores get a softmax with a temperature and an offset for each class. For one-vs-one,
+    each pair's score becomes log odds ``t = slope * score + pair_offset``, and
 
-        p(class) ~ (1 + sum over rivals of exp(-slope * t)) ^ -power.
+        p(class) ~ exp(offset) * (1 + sum over rivals of exp(-t)) ^ -power.
 
-    For class scores this is a softmax with a temperature. The predicted class is always the most
-    probable one.
+    Args:
+        follows_scores: Keep the best-scored class the most probable one. Turn it off for scores
+            that were trained with class weights, which favour some classes on purpose.
 
     >>> scores = torch.tensor([[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]])
     >>> Calibration().fit(scores, torch.tensor([0, 1, 1]))(scores).argmax(1)
@@ -30,83 +36,122 @@ class Calibration(nn.Module):
 
     slope: Tensor
     power: Tensor
+    pair_offset: Tensor
+    offset: Tensor
 
-    def __init__(self, slope: float = 1.0, power: float = 1.0) -> None:
+    def __init__(
+        self,
+        slope: Any = 1.0,
+        power: Any = 1.0,
+        pair_offset: Any = 0.0,
+        offset: Any = 0.0,
+        follows_scores: bool = True,
+    ) -> None:
         super().__init__()
-        self.register_buffer("slope", torch.tensor(float(slope)))
-        self.register_buffer("power", torch.tensor(float(power)))
+        self.follows_scores = follows_scores
+        values = {"slope": slope, "power": power, "pair_offset": pair_offset, "offset": offset}
+        for name, value in values.items():
+            self.register_buffer(name, torch.tensor(value, dtype=torch.float32))
 
     def forward(self, scores: Tensor, pair_scores: Tensor | None = None) -> Tensor:
         """``(..., classes)`` probabilities. One-vs-one votes bring their pair scores with them."""
-        pair_scores = _pair_scores(scores, pair_scores)
-        logits = _logits(scores, pair_scores, self.slope, self.power)
-        # Votes and coupled probabilities can rank a close call differently; the votes decide.
+        logits = self.power * self._coupled(scores, pair_scores) + self.offset
+        if not self.follows_scores:
+            return logits.softmax(-1)
         predicted = scores.argmax(-1, keepdim=True)
         rival = logits.scatter(-1, predicted, -math.inf).amax(-1, keepdim=True)
         lead = torch.maximum(logits.gather(-1, predicted) - rival, torch.full_like(rival, LEAD))
         return (logits - rival).scatter(-1, predicted, lead).softmax(-1)
 
+    @torch.no_grad()
     def fit(
         self,
         scores: Tensor,
         labels: Tensor,
         pair_scores: Tensor | None = None,
         weight: Tensor | None = None,
-    ) -> "Calibration":
-        """Minimise the log loss of ``(n, classes)`` scores, on rows that were not trained on."""
-        pair_scores = _pair_scores(scores, pair_scores)
+        totals: Any = None,
+    ) -> Self:
+        """Minimise the log loss of ``(n, classes)`` scores, on rows that were not trained on.
+
+        `totals` is each class's weight in the data, if these rows are not in that proportion.
+        """
+        pair_scores = read_notes(scores)[1] if pair_scores is None else pair_scores
         count, classes = scores.shape
         if not count or labels.min() < 0 or labels.max() >= classes:
             raise ValueError(f"calibration needs rows with labels from 0 to {classes - 1}")
-        width = classes if pair_scores is None else classes**2
-        kept = slice(None, None, 1 + count * width // FIT_VALUES)
-        with torch.inference_mode(False), torch.enable_grad():
-            weight = torch.ones_like(labels) if weight is None else weight
-            scores, labels, weight = (x[kept].detach().clone() for x in (scores, labels, weight))
-            pair_scores = None if pair_scores is None else pair_scores[kept].detach().clone()
-            size = (scores if pair_scores is None else pair_scores).double().std().nan_to_num(1)
-            logs = torch.zeros(2, dtype=torch.float64, device=scores.device, requires_grad=True)
-            scale = torch.stack([2 / size.clamp_min(1e-12), torch.ones_like(size)])
-            optimizer = torch.optim.LBFGS([logs], max_iter=40, line_search_fn="strong_wolfe")
-
-            def log_loss() -> Tensor:
-                optimizer.zero_grad()
-                logits = _logits(scores, pair_scores, *(logs.exp() * scale))
-                # Platt's prior: with no error among n rows, expect one in about n.
-                losses = nn.functional.cross_entropy(
-                    logits, labels, reduction="none", label_smoothing=1 / (count + 2)
-                )
-                loss = (losses * weight).sum() / weight.sum() + logs.square().sum() / (4 * count)
-                loss.backward()
-                return loss
-
-            optimizer.step(log_loss)
-        slope, power = logs.detach().exp() * scale
-        self.slope.fill_(float(slope))
-        self.power.fill_(float(power))
+        if not scores.isfinite().all():
+            raise ValueError("calibration needs finite scores")
+        weights = np.ones(count) if weight is None else _array(weight)
+        indices = labels.long().numpy(force=True)
+        totals = np.bincount(indices, weights, classes) if totals is None else totals
+        if pair_scores is None:
+            return self.fit_leads(_array(scores), indices, weights, totals)
+        self.fit_leads(_array(own_leads(pair_scores, labels, classes)), indices, weights, totals)
+        if classes > 2:  # coupling takes the pairs for independent, which they are not
+            kept = slice(None, None, 1 + count * classes**2 // (16 * FIT_VALUES))
+            coupled = _array(self._coupled(scores[kept], pair_scores[kept]))
+            power, offset = fit_classes(*_usable(coupled, indices[kept], weights[kept], totals))
+            self._set(power=power, offset=offset)
         return self
 
-    @classmethod
-    def from_margins(cls, margins: Tensor) -> "Calibration":
-        """The slope with the least logistic loss on leads of true classes over their rivals."""
-        size = float(margins.abs().mean()) if len(margins) else 0.0
-        if not size > 0:
-            return cls()
-        slopes = torch.logspace(-1.5, 2, 48, device=margins.device) / size
-        leads = slopes[:, None] * margins
-        losses = nn.functional.softplus(-leads).mean(1) + leads.mean(1) / (len(margins) + 2)
-        return cls(float(slopes[losses.argmin()]))
+    def fit_leads(
+        self, values: np.ndarray, labels: np.ndarray, weight: np.ndarray, totals: np.ndarray
+    ) -> Self:
+        """`fit` from class scores, or from each row's leads in its own class's pairs alone."""
+        evidence = _usable(values, labels, weight, totals)
+        if values.shape[1] == len(totals):
+            slope, offset = fit_classes(*evidence)
+            return self._set(slope=slope, power=1.0, pair_offset=0.0, offset=offset)
+        slopes, offsets = fit_pairs(*evidence)
+        return self._set(slope=slopes, power=1.0, pair_offset=offsets, offset=0.0)
+
+    def arguments(self) -> dict[str, Any]:
+        """JSON values from which the constructor makes the same calibration."""
+        values = {name: value.tolist() for name, value in self.named_buffers()}
+        return values | {"follows_scores": self.follows_scores}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.2.0 had no offsets."""
+        super().__setstate__({"follows_scores": True} | state)
+        for name in OFFSETS:
+            self._buffers.setdefault(name, torch.zeros_like(self.power))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """The buffers take their shapes from the fit, so they take them from a state too."""
+        for name in OFFSETS:
+            state.setdefault(prefix + name, torch.zeros(()))
+        self._set(
+            **{name: state[prefix + name] for name in self._buffers if prefix + name in state}
+        )
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _set(self, **values: Any) -> Self:
+        with torch.inference_mode(False):
+            for name, value in values.items():
+                setattr(self, name, torch.as_tensor(value).to(self.power, copy=True))
+        return self
+
+    def _coupled(self, scores: Tensor, pair_scores: Tensor | None) -> Tensor:
+        pair_scores = read_notes(scores)[1] if pair_scores is None else pair_scores
+        if pair_scores is None:
+            return at_least_float32(scores) * self.slope
+        classes = scores.shape[-1]
+        odds = at_least_float32(pair_scores) * self.slope + self.pair_offset
+        leads = odds[..., pair_columns(classes, odds.device)] * rival_sides(classes, odds.device)
+        return -nn.functional.pad(-leads, (0, 1)).logsumexp(-1)
 
 
-def _pair_scores(scores: Tensor, given: Tensor | None) -> Tensor | None:
-    return read_notes(scores)[1] if given is None else given
+def _array(values: Tensor) -> np.ndarray:
+    return values.double().numpy(force=True)
 
 
-def _logits(scores: Tensor, pair_scores: Tensor | None, slope: Tensor, power: Tensor) -> Tensor:
-    if pair_scores is None:
-        return at_least_float32(scores) * (slope * power)
-    classes = scores.shape[-1]
-    positions = torch.arange(classes, device=scores.device)
-    side = torch.where(positions[:-1] >= positions[:, None], 1, -1)
-    leads = at_least_float32(pair_scores)[..., pair_columns(classes, scores.device)] * side
-    return -power * nn.functional.pad(-slope * leads, (0, 1)).logsumexp(-1)
+def _usable(
+    values: np.ndarray, labels: np.ndarray, weight: np.ndarray, totals: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The rows that say something, and totals in which an absent class counts as half a row."""
+    is_known = ~np.isnan(values)
+    says = (is_known.all(1) if values.shape[1] == len(totals) else is_known.any(1)) & (weight > 0)
+    rows = np.flatnonzero(says)[:: 1 + values.size // FIT_VALUES]
+    least = weight[weight > 0].min(initial=totals[totals > 0].min(initial=1)) / 2
+    return values[rows].astype(float), labels[rows], weight[rows], np.maximum(totals, least)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchsvm.functional.losses import check_strategy
 from torchsvm.functional.precision import at_least_float32
-from torchsvm.functional.strategies import Strategy, class_pairs, vote
+from torchsvm.functional.strategies import Strategy, Ties, class_pairs, vote
 from torchsvm.nn.features import FeatureMap, check_width
 from torchsvm.nn.kernels import Device
 from torchsvm.nn.notes import leave_notes
@@ -111,12 +111,16 @@ class SVMHead(nn.Module):
 
 
 def class_scores(
-    columns: Tensor, strategy: Strategy | None, pairs: Tensor | None, num_classes: int
+    columns: Tensor,
+    strategy: Strategy | None,
+    pairs: Tensor | None,
+    num_classes: int,
+    ties: Ties = "defeats",
 ) -> Tensor:
     """Column scores as class scores, with the notes that `HingeLoss` reads."""
     if strategy != "ovo" or pairs is None:
         return leave_notes(columns, strategy, None)
-    return leave_notes(_untrainable(vote(columns, pairs, num_classes)), strategy, columns)
+    return leave_notes(_untrainable(vote(columns, pairs, num_classes, ties)), strategy, columns)
 
 
 def _output_width(features: nn.Module | None, in_features: int) -> int:

@@ -59,7 +59,7 @@ class Scorer:
     @torch.no_grad()
     def __init__(self, model: SVM) -> None:
         self.model = model
-        self.stamps = [(x, x._version, x.data_ptr()) for x in (model.coef, model.bias)]
+        self.stamps = [(x, _stamp(x)) for x in (model.coef, model.bias)]
         self.bias = model.bias.detach()[:, None]
         self.coef = model.coef.detach()
         if model.basis is None:
@@ -84,7 +84,7 @@ class Scorer:
 
     def is_current(self, model: SVM) -> bool:
         """False once the model has been trained further, moved or replaced."""
-        unchanged = all((x._version, x.data_ptr()) == (v, at) for x, v, at in self.stamps)
+        unchanged = all(_stamp(x) == stamp for x, stamp in self.stamps)
         return model is self.model and unchanged
 
     @property
@@ -117,3 +117,8 @@ class Scorer:
         )
         columns = self.model.pair_columns.flatten()
         return self.bias.T.expand(count, -1).index_add(1, columns, sums.view(count, -1))
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int]:
+    """Tensors made in inference mode count no versions, and cannot be trained either."""
+    return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()

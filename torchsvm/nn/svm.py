@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchsvm.functional.kernels import is_far, rbf_kernel_by_differences, typical_row
 from torchsvm.functional.products import Rows, scipy_rows, tensor_like, times
-from torchsvm.functional.strategies import Strategy, class_pairs, pair_columns
+from torchsvm.functional.strategies import Strategy, Ties, class_pairs, pair_columns
 from torchsvm.nn.features import check_width
 from torchsvm.nn.head import class_scores
 from torchsvm.nn.kernels import RBFKernel
@@ -78,6 +78,7 @@ class SVM(nn.Module):
 
     pairs: Tensor
     pair_columns: Tensor
+    ties: Ties = "defeats"  # see `vote`
 
     def __init__(
         self,
@@ -98,7 +99,9 @@ class SVM(nn.Module):
         self.register_buffer("pair_columns", pair_columns(paired, coef.device), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return class_scores(self.column_scores(x), self.strategy, self.pairs, self.num_classes)
+        return class_scores(
+            self.column_scores(x), self.strategy, self.pairs, self.num_classes, self.ties
+        )
 
     def column_scores(self, x: Tensor) -> Tensor:
         """Pair scores for one-vs-one, where positive favours the first class; else class scores."""

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from torchsvm.nn.tiles import Tiles
+from torchsvm.optim import leave_one_out
 from torchsvm.optim.batch_choice import choose_batch, first_batch_size, larger_batch_size
 from torchsvm.optim.batch_step import batch_step
 from torchsvm.optim.bounds import feasible_neighbours
 from torchsvm.optim.duals import Duals, positions, put, take, total
-from torchsvm.optim.objective import rival_margins
 from torchsvm.optim.pass_kernel import PassKernel
 from torchsvm.optim.splitting import OUTLYING, is_nearly_definite
 
@@ -35,6 +35,7 @@ LEAST_SPREAD = 0.01  # there the default tolerance has become LIBSVM's
 PATIENCE = 12  # epochs of a pass, after which its batches double
 MAX_EPOCHS = 200
 RESCORE_ROWS = 2048
+FEW_ROWS = 500  # in a class; a quarter of them makes a model much like the final one
 STEP_WORK = 3e6  # a step's fixed cost, in kernel values
 
 
@@ -68,7 +69,7 @@ class DualDescent:
     kernel: PassKernel
     error: Tensor
 
-    SAVED = ("bias", "last_bias", "unfinished", "open", "active", "in_pass", "unseen_scores")
+    SAVED = ("bias", "last_bias", "unfinished", "open", "active", "in_pass", "early_scores")
     COUNTERS = ("seen", "batch_size", "steps", "pass_steps", "effort", "has_local_optima")
 
     def __init__(
@@ -90,7 +91,7 @@ class DualDescent:
         )
         self.unfinished = torch.arange(problems, device=rows.device)
         self.in_pass = torch.ones_like(rows, dtype=torch.bool)  # the given scores are current
-        self.unseen_scores = duals.scores[..., :0]  # of the last rows, before they were trained on
+        self.early_scores = duals.scores[..., :0]  # of the last rows, before they were trained on
         self.last_bias = bias.clone()  # at the start of the pass
         self.seen = self.steps = self.pass_steps = self.effort = 0
         self.has_local_optima = False
@@ -165,12 +166,37 @@ class DualDescent:
         is_exact = self.done and self.controls.has_bias and is_plain_hinge
         return duals, duals.best_bias() if is_exact else self.bias
 
-    def unseen_margins(self) -> Tensor:
-        """Margins that rows had before they were trained on, at the final scores' scale."""
-        rows = slice(self.size - self.unseen_scores.shape[2], None)
-        final, current = self.duals.scores[..., rows] + self.bias, self.in_pass[:, None, rows]
-        now, then = (total(x.abs() * current) + 1e-30 for x in (final, self.unseen_scores))
-        return rival_margins(self.unseen_scores * now / then, self.duals.target[..., rows])
+    def unseen_scores(self, spare_work: float) -> Tensor:
+        """The rows' scores, bias included, as if they had not been trained on; NaN if unknown.
+
+        The scores that most rows had before the last pass cost nothing, but a sample's model
+        stands in badly where a class has few rows. There, `spare_work` goes into better ones.
+        """
+        duals, bias = self.result()
+        unseen = torch.full_like(duals.scores, torch.nan)
+        if 0 < (first := self.size - self.early_scores.shape[2]) < self.size:
+            mean, deviation = self._moments(first)
+            unseen[..., first:] = self.early_scores * deviation + mean + bias
+        columns = duals.coef.shape[1]
+        single = duals.map(lambda values: values.flatten(0, 1)[:, None])
+        single.sums_to_zero, bias = False, bias.reshape(-1, 1, 1)
+        smaller = torch.minimum((single.upper > 0).sum((1, 2)), (single.lower < 0).sum((1, 2)))
+        wanted = ((smaller < FEW_ROWS) | (first == self.size)).nonzero()[:, 0]
+        wanted = wanted[smaller[wanted].argsort(stable=True)]
+        chosen = wanted[leave_one_out.cost(single)[wanted].cumsum(0) <= spare_work]
+        if len(chosen):
+            kernel = PassKernel(self.tiles, self._embedded(self.rows[chosen // columns]))
+            some = single.map(lambda values: values[chosen])
+            scores = leave_one_out.left_out_scores(some, bias[chosen], kernel)
+            flat = unseen.view(-1, 1, self.size)
+            flat[chosen] = torch.where(scores.isnan(), flat[chosen], scores)
+        return unseen
+
+    def _moments(self, rows: int) -> tuple[Tensor, Tensor]:
+        """The first rows' mean score and mean deviation, by which two passes compare."""
+        scores = self.duals.scores[..., :rows]
+        mean = scores.mean(2, keepdim=True)
+        return mean, (scores - mean).abs_().mean(2, keepdim=True).clamp_min_(1e-30)
 
     def state_dict(self) -> dict[str, Any]:
         self._put_back()
@@ -178,6 +204,7 @@ class DualDescent:
         return state | {"coef": self.duals.coef, "scores": self.duals.scores}
 
     def _restore(self, state: dict[str, Any]) -> None:
+        state = {"early_scores": self.early_scores} | state  # version 1 has none
         self.duals.coef.copy_(state["coef"])
         self.duals.scores.copy_(state["scores"])
         for name in self.SAVED:
@@ -240,7 +267,8 @@ class DualDescent:
         self._rescore(duals, problems, bias, rho, may_skip=is_recheck)
         self.duals.scores[problems, :, :seen] = duals.scores
         if 0 < before < seen == self.size:
-            self.unseen_scores = self.duals.scores[..., before:] + self.bias
+            mean, deviation = self._moments(before)
+            self.early_scores = (self.duals.scores[..., before:] - mean) / deviation
         move = duals.move(bias, rho)
         near = (duals.distance_to_margin(bias) < SCREEN) | duals.is_free() | _moves(move, rho)
         near |= duals.is_outside()

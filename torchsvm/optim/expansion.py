@@ -18,7 +18,7 @@ from torchsvm.optim.training_rows import TrainingRows
 
 STACK_VALUES = {"cpu": 1 << 23, "gpu": 1 << 28}  # row values in one stack of class pairs
 MAX_STACKED_ROWS = 4096  # on a CPU, a larger pair fills the cores by itself
-KEPT_MARGINS = 20_000
+LEAVE_ONE_OUT_WORK = 1 << 31  # multiply-adds, about 20 ms; enough for 900 rows on the margin
 CHECKED_ROWS = 64
 SPARE_WORK = 2e8  # kernel values; too short a time to notice
 
@@ -37,7 +37,7 @@ class ExpansionSolver:
     descent: DualDescent
     is_rounded: bool  # whether the open stack computes with rounded rows
 
-    SAVED = ("coef", "bias", "margins")
+    SAVED = ("coef", "bias", "unseen")
     COUNTERS = ("steps", "finished", "unsettled", "has_local_optima")
     epoch_steps = 1 << 30  # minibatches are not drawn in epochs, so the run is a single one
 
@@ -72,8 +72,7 @@ class ExpansionSolver:
         self.controls = Controls(objective.bias, tolerance, batch_size, seed, spare_work)
         self.steps = self.finished = self.unsettled = 0
         self.has_local_optima = False
-        self.margins = like.new_zeros(0)  # of rows not yet trained on: they calibrate for free
-        self.thinning = 1 + len(y) * objective.num_classes // KEPT_MARGINS
+        self.unseen = torch.full_like(self.coef, torch.nan)  # see `unseen_scores`
         self._open_stack()
 
     @property
@@ -105,7 +104,7 @@ class ExpansionSolver:
             self.unsettled += len(descent.unfinished)
             self.has_local_optima |= descent.has_local_optima
             self._collect()
-            self.margins = torch.cat([self.margins, descent.unseen_margins()[:: self.thinning]])
+            self._collect_unseen()
             self.finished += 1
             self._open_stack()
 
@@ -131,6 +130,12 @@ class ExpansionSolver:
             return model.collapsed(self.rows.exact[0].origin.to(model.coef))
         return model
 
+    def unseen_scores(self) -> Tensor:
+        """Each row's class scores or leads in its own pairs, as if it had not been trained on."""
+        if not self.done:
+            self._collect_unseen()
+        return self.unseen
+
     def support(self) -> Tensor:
         """Indices of the support vectors, sorted by class."""
         rows = self.coef.any(1).nonzero()[:, 0]
@@ -142,6 +147,7 @@ class ExpansionSolver:
         return state | {"descent": descent, "is_rounded": self.is_rounded}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = {"unseen": self.unseen} | state  # version 1 has none
         for name in self.SAVED:
             setattr(self, name, state[name].to(self.coef, copy=True))
         for name in self.COUNTERS:
@@ -238,6 +244,12 @@ class ExpansionSolver:
         self.coef.view(-1)[places] = duals.coef[self.is_real]
         self.scores.view(-1)[places] = duals.scores[self.is_real]
         self.bias[self._columns()] = bias.flatten()
+
+    def _collect_unseen(self) -> None:
+        share = self.descent.bias.numel() / len(self.bias)
+        scores = self.descent.unseen_scores(LEAVE_ONE_OUT_WORK * share)
+        leads = scores * self.descent.duals.target if self.is_paired else scores
+        self.unseen.view(-1)[self.places[self.is_real]] = leads[self.is_real]
 
     def _columns(self) -> Tensor | slice:
         return self.stacks[self.finished] if self.is_paired else slice(None)

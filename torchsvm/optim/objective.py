@@ -55,14 +55,3 @@ class Objective:
         return (
             (violation.square(), 2 * violation) if self.squared else (violation, violation.sign())
         )
-
-
-def rival_margins(scores: Tensor, signs: Tensor) -> Tensor:
-    """By how much each row's class leads each rival, flat, from ``(n, columns, rows)`` scores.
-
-    A single column is a pair of classes; several are class scores.
-    """
-    if scores.shape[1] == 1:
-        return (scores * signs)[signs != 0]
-    own = signs > 0
-    return ((scores * own).sum(1, keepdim=True) - scores)[~own]

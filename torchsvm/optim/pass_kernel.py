@@ -6,6 +6,8 @@ from torch import Tensor
 from torchsvm.nn.tiles import Tiles
 from torchsvm.optim.duals import positions, take
 
+DIAGONAL_BLOCK = 128  # rows; a tile is the only way to a kernel's values, and this wastes few
+
 
 class PassKernel:
     """Computes what it is asked for from ``(problems, rows, width)`` embedded rows."""
@@ -16,6 +18,14 @@ class PassKernel:
     def gram(self, batch: Tensor) -> Tensor:
         rows = self._rows(batch)
         return self.tiles.tile(self.tiles.as_centres(rows), rows)
+
+    def between(self, left: Tensor, right: Tensor) -> Tensor:
+        return self.tiles.tile(self.tiles.as_centres(self._rows(left)), self._rows(right))
+
+    def diagonal(self, batch: Tensor) -> Tensor:
+        """Each row's kernel value with itself."""
+        blocks = (self.gram(part) for part in batch.split(DIAGONAL_BLOCK, 1))
+        return torch.cat([block.diagonal(dim1=1, dim2=2) for block in blocks], 1)
 
     def against_all(self, batch: Tensor) -> Tensor:
         return self.tiles.tile(self.tiles.as_centres(self._rows(batch)), self.rows)

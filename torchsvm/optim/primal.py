@@ -1,5 +1,6 @@
 """Minibatch SGD for a fixed-size model: linear, Nystrom or Fourier. Memory is flat in the rows."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,19 +60,29 @@ class PrimalSolver:
         share: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.objective, self.basis, self.in_features = objective, basis, sample.shape[1]
-        self.total_weight, self.epoch_steps = total_weight, epoch_steps
-        self.batch_weight = total_weight / epoch_steps
         self.least_epochs, self.tolerance, self.share = least_epochs, tolerance, share
-        self.signs = objective.signs(like)
+        self.signs, self.total_weight = objective.signs(like), total_weight
         self.size = self.in_features
         self._prepare_basis()
         self.whitening = self._whiten(rows_like(sample, like))
-        self.point = like.new_zeros(objective.columns, self.size + 1)  # the bias comes last
+        self._start(total_weight, epoch_steps)
+
+    def afresh(self, total_weight: float, epoch_steps: int) -> "PrimalSolver":
+        """An untrained solver for other rows, in this process alone, that shares the set-up."""
+        other = copy.copy(self)
+        other.share = None
+        other._start(total_weight, epoch_steps)
+        return other
+
+    def _start(self, total_weight: float, epoch_steps: int) -> None:
+        self.total_weight, self.epoch_steps = total_weight, epoch_steps
+        self.batch_weight = total_weight / epoch_steps
+        self.point = self.signs.new_zeros(len(self.signs), self.size + 1)  # the bias comes last
         self.average, self.checked = self.point.clone(), self.point.clone()
         self.distance = self._norm(self.point) + FIRST_DISTANCE
         self.gradients = torch.full_like(self.distance, 1e-30)
         self.loss = torch.zeros_like(self.distance[:, 0])
-        self.moved = like.new_zeros(2)  # the violators' summed movement, and their weight
+        self.moved = self.signs.new_zeros(2)  # the violators' summed movement, and their weight
         self.steps, self.next_check, self.movement = 0, FIRST_CHECK, 1.0
         self.done = self.converged = False
 

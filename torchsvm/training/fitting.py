@@ -1,26 +1,24 @@
 """Fits on rows in memory or in a store: once, or across folds."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchsvm.classifier import calibration_for
 from torchsvm.data import ArrayDataset, Dataset
-from torchsvm.nn.calibration import Calibration
+from torchsvm.data.sampling import fold_numbers
 from torchsvm.optim.expansion import ExpansionSolver
 from torchsvm.settings import Settings
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.module import SVMModule
 from torchsvm.training.quiet import fit_quietly
 
-CALIBRATION_FOLDS = 5
 MAX_FOLDED_BYTES = 1 << 29
 Device = torch.device | str | None
 
 
+@torch.inference_mode(False)
 def fit(
     settings: Settings,
     data: Dataset,
@@ -29,13 +27,16 @@ def fit(
     *,
     start: ExpansionSolver | None = None,
     progress: bool = False,
+    calibrate: bool = True,
+    warn: bool = True,
 ) -> SVMModule:
     module = SVMModule(**vars(settings))
-    module.start = start
+    module.start, module.calibrates, module.warns = start, calibrate, warn
     fit_quietly(module, SVMDataModule(data, classes=classes), device, progress)
     return module
 
 
+@torch.inference_mode(False)
 def fit_more(
     settings: Settings, data: Dataset, classes: Sequence[Any], device: Device, solver: Any
 ) -> SVMModule:
@@ -43,7 +44,7 @@ def fit_more(
     module = SVMModule(**vars(settings))
     module.is_partial = True
     if solver is not None:
-        module.solver = solver
+        module.solver, module.calibrates = solver, False
     fit_quietly(module, SVMDataModule(data, classes=classes), device)
     return module
 
@@ -57,25 +58,10 @@ def folds(data: Dataset, count: int, seed: int) -> Iterator[tuple[ArrayDataset, 
         if size < len(data)
         else data.load()
     )
-    whole = ArrayDataset(x, y, data.num_classes, weight)
-    order = rng.permutation(size)
-    fold_of = np.empty(size, int)
-    fold_of[order[y[order].argsort(kind="stable")]] = np.arange(size) % count
-    fold_of[whole.class_counts[y] < 2] = -1  # a class's only row always trains
+    whole, fold_of = ArrayDataset(x, y, data.num_classes, weight), fold_numbers(y, count, rng)
     for fold in range(count):
         if (is_held := fold_of == fold).any():
             train, held = (whole.take(np.flatnonzero(mask)) for mask in (~is_held, is_held))
             yield tuple(
                 ArrayDataset(*part[:2], data.num_classes, part.weight) for part in (train, held)
             )  # type: ignore[misc]
-
-
-def cross_validated_calibration(
-    settings: Settings, data: Dataset, classes: Sequence[Any], device: Device = None
-) -> Calibration:
-    """Fitted to the scores of rows that were held out. Large data needs only one fold."""
-    settings = replace(settings, probability=False)
-    return calibration_for(
-        (fit(settings, train, classes, device).classifier, held.load())
-        for train, held in folds(data, CALIBRATION_FOLDS, settings.seed)
-    )

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,14 @@ from torchsvm.optim.expansion import ExpansionSolver
 from torchsvm.optim.primal import PrimalSolver
 from torchsvm.settings import Settings
 from torchsvm.training import solvers
+from torchsvm.training.calibrating import BRIEF, THOROUGH, Unseen, calibrate_by_trials
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.optimizer import SolverOptimizer
 from torchsvm.training.plan import Plan, make_plan
 from torchsvm.training.transfer import resident_if_it_fits, to_device
+
+TRIAL_BYTES = 1 << 28
+TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE = 50_000, 32  # from here on, more rows hardly change the scores
 
 
 class SVMModule(LightningModule):
@@ -52,7 +57,10 @@ class SVMModule(LightningModule):
         self.accuracy = MeanMetric().set_dtype(torch.float64)
         self.start: ExpansionSolver | None = None
         self.is_partial, self.has_own_batches = False, True
+        self.calibrates = self.warns = True
         self._classifier: Classifier | None = None
+        self._calibration: Calibration | None = None
+        self._calibrated_at = 0
 
     @property
     def classifier(self) -> Classifier:
@@ -80,6 +88,10 @@ class SVMModule(LightningModule):
         if np.count_nonzero(solvers.summed_weight(data, by_class)) < 2 - self.is_partial:
             raise ValueError("the weights are zero for all rows, or for all but one class")
         return plan
+
+    def blank_calibration(self) -> Calibration:
+        """Class weights move the labels on purpose, and the probabilities do not follow."""
+        return Calibration(follows_scores=bool((self.by_class == self.by_class[0]).all()))
 
     def configure_optimizers(self) -> SolverOptimizer:
         source = getattr(self.trainer, "datamodule", None)
@@ -146,6 +158,8 @@ class SVMModule(LightningModule):
         self._log_accuracy("test_accuracy")
 
     def on_fit_end(self) -> None:
+        if self.calibrates:
+            self._calibrate(thorough=self.settings.probability)
         if not (self.classifier.about["converged"] or self.is_partial):
             advice = "raise max_iter or tol, lower C, or scale the features"
             self._warn(f"training stopped after {self.solver.steps:,} steps, unconverged: {advice}")
@@ -156,6 +170,9 @@ class SVMModule(LightningModule):
             )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Trials take time, so a run in progress calibrates only when its steps have doubled.
+        if hasattr(self, "solver") and self.global_step >= 2 * self._calibrated_at:
+            self._calibrate(thorough=False)
         checkpoint["classifier"] = pack(self.classifier)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -174,6 +191,7 @@ class SVMModule(LightningModule):
         weights = solvers.summed_weight(data, by_class)
         self.by_class = torch.as_tensor(by_class, dtype=plan.dtype, device=self.device)
         self.first_step, self._classifier = 0, None
+        self._calibration, self._calibrated_at = None, 0
         if plan.features == "exact":
             self.solver = solvers.exact_solver(plan, settings, data, self.by_class, self.start)
             return
@@ -218,10 +236,9 @@ class SVMModule(LightningModule):
 
     def _snapshot(self) -> Classifier:
         solver, support = self.solver, None
+        svm = solver.model()
         if isinstance(solver, ExpansionSolver):
-            svm, margins, support = solver.model(), solver.margins, solver.support()
-        else:
-            svm, margins = solver.model(), solvers.training_margins(solver, self.data)
+            support = solver.support()
         if not svm.coef.isfinite().all():
             raise ValueError(
                 "training gave NaN or infinite weights: scale the features. With an indefinite "
@@ -234,7 +251,7 @@ class SVMModule(LightningModule):
             "sparse": self.data.is_sparse,
             "settings": self.settings.plain(),
         }
-        calibration = Calibration.from_margins(margins)
+        calibration = self._calibration
         classifier = Classifier(svm, list(self.classes), calibration, self.schema, support, about)
         if isinstance(solver, ExpansionSolver) and self.trainer.world_size > 1:
             description, tensors = self._from_rank_zero(pack(classifier))
@@ -242,10 +259,34 @@ class SVMModule(LightningModule):
             classifier.svm.to(self.device)
         return classifier
 
+    def _calibrate(self, thorough: bool) -> None:
+        solver, model, data = self.solver, self.classifier, self.data
+        totals = solvers.summed_weight(data, np.ones(data.num_classes))
+        calibration = self.blank_calibration()
+        most_rows = TRIAL_BYTES * len(data) // max(data.nbytes, 1)
+        with torch.inference_mode(False), full_precision(self.by_class.device):
+            if isinstance(solver, PrimalSolver):
+                train = partial(solvers.solve_like, solver, self.settings, self.by_class)
+                most_rows = min(most_rows, max(TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE * solver.size))
+            else:
+                train = partial(solvers.solve_exactly, self.plan, self.settings, self.by_class)
+            if isinstance(solver, ExpansionSolver) and not thorough:
+                self.unseen = Unseen.of_training_rows(solver.unseen_scores(), data, totals)
+                self.unseen.fit(calibration)
+            else:
+                effort, seed = THOROUGH if thorough else BRIEF, self.settings.seed
+                self.unseen = calibrate_by_trials(
+                    model, calibration, data, totals, train, effort, most_rows, seed
+                )
+        if self.trainer.world_size > 1:
+            calibration = Calibration(**self._from_rank_zero(calibration.arguments()))
+        self._calibration = model.calibration = calibration
+        self._calibrated_at = self.global_step
+
     def _warn(self, message: str) -> None:
         from sklearn.exceptions import ConvergenceWarning
 
-        if self.global_rank == 0:
+        if self.warns and self.global_rank == 0:
             warnings.warn(message, ConvergenceWarning, stacklevel=1)
 
     def _from_rank_zero(self, value: Any) -> Any:

@@ -1,17 +1,18 @@
-"""Running Lightning as a library should: nothing printed, written or left changed."""
+"""Running Lightning as a library should: nothing printed, read, written or left changed."""
 
 import logging
 import os
 import signal
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities import rank_zero_only
 
 from torchsvm.training.progress import Progress
 
@@ -23,22 +24,54 @@ QUIET_TRAINER: dict[str, Any] = {
     "num_sanity_val_steps": 0,
     "max_epochs": -1,
 }
+LOGGERS = ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero")
+
+
+class _Quiet:
+    """Shared by fits in several threads: the first one in silences, and the last one restores."""
+
+    lock = threading.Lock()
+    users = 0
+    undo = ExitStack()
+
+
+class _ThisProcess(LightningEnvironment):
+    """A SLURM job is not taken for a cluster run, and the caller's own ranks stay as they are."""
+
+    def teardown(self) -> None:
+        """Lightning's own would delete the caller's WORLD_SIZE."""
 
 
 @contextmanager
 def without_lightning_advice() -> Iterator[None]:
     """Lightning's tips and warnings are about choices that this package has made on purpose."""
-    names = ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero")
-    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    with _Quiet.lock:
+        if not _Quiet.users:
+            _silence(_Quiet.undo)
+        _Quiet.users += 1
     try:
-        for logger in levels:
-            logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"lightning\.|torchmetrics\.")
-            yield
+        yield
     finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
+        with _Quiet.lock:
+            _Quiet.users -= 1
+            if not _Quiet.users:
+                _Quiet.undo.close()
+
+
+def _silence(undo: ExitStack) -> None:
+    for logger in map(logging.getLogger, LOGGERS):
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+    # A single-device Trainer declares the whole process to be rank 0.
+    undo.callback(setattr, rank_zero_only, "rank", vars(rank_zero_only)["rank"])
+    # `catch_warnings` would also undo what other threads set meanwhile.
+    warnings.filterwarnings("ignore", module=r"(lightning|torchmetrics)\.(?#torchsvm)")
+    undo.callback(_remove_filter, warnings.filters[0])
+
+
+def _remove_filter(entry: Any) -> None:
+    with suppress(ValueError):
+        warnings.filters.remove(entry)  # type: ignore[attr-defined]
 
 
 def fit_quietly(
@@ -50,19 +83,20 @@ def fit_quietly(
     """Fit in this process, on one device. Ctrl-C and SIGTERM act as in any other call."""
     device = torch.device(device or "cpu")
     on_interrupt = signal.getsignal(signal.SIGINT)
-    with without_lightning_advice():
+    # Lightning turns gradients on and leaves them so; the outer context puts them back.
+    with without_lightning_advice(), torch.inference_mode(False):
         trainer = Trainer(
             accelerator=device.type,
             devices=1 if device.index is None or device.type == "cpu" else [device.index],
-            plugins=[LightningEnvironment()],  # else a SLURM job would be taken for a cluster run
+            plugins=[_ThisProcess()],
             callbacks=[Progress()] if progress else [],
+            default_root_dir=os.devnull,  # under SLURM, Lightning resumes from what it finds there
             **QUIET_TRAINER,
         )
+        # Afterwards it would set every signal's handler, and so drop those installed from C.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
         try:
             trainer.fit(module, datamodule=data)
-        except SIGTERMException:
-            os.kill(os.getpid(), signal.SIGTERM)
-            raise
         except SystemExit as stop:
             if not isinstance(stop.__context__, KeyboardInterrupt):
                 raise

@@ -1,14 +1,12 @@
 """Cross-validated search over C and gamma, run as a race."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
 from tqdm import tqdm
 
 from torchsvm.data import Dataset
@@ -16,6 +14,7 @@ from torchsvm.optim.expansion import ExpansionSolver
 from torchsvm.settings import Settings
 from torchsvm.training.fitting import Device, fit, folds
 from torchsvm.training.plan import make_kernel
+from torchsvm.training.solvers import class_weights
 
 DEFAULT_C = (0.1, 1.0, 10.0, 100.0, 1000.0)
 DEFAULT_GAMMA_FACTORS = (1 / 16, 1 / 4, 1.0, 4.0, 16.0)  # of the data's own scale
@@ -69,18 +68,17 @@ def search(
     candidates = [Candidate(c, g) for g in _gammas(settings, data, gamma) for c in costs]
     if not candidates:
         raise ValueError("the search needs at least one value of C and of gamma")
-    trials = {one: replace(settings, probability=False, **one.params) for one in candidates}
-    racing = candidates
+    trials = {one: replace(settings, **one.params) for one in candidates}
+    racing, by_class = candidates, class_weights(settings, classes, data.class_counts)
     with tqdm(desc="Searching", unit=" fits", delay=1, disable=not progress) as bar:
         for train, held in folds(data, cv, settings.seed):
-            weight = np.ones(len(held)) if held.weight is None else held.weight
+            weight = by_class[held.y] * (1 if held.weight is None else held.weight)
             start, last = None, None
             for one in racing:
-                with warnings.catch_warnings():
-                    # Only the final fit's convergence concerns the user.
-                    warnings.simplefilter("ignore", ConvergenceWarning)
-                    start = start if last and last.gamma == one.gamma else None
-                    module = fit(trials[one], train, classes, device, start=start)
+                start = start if last and last.gamma == one.gamma else None
+                module = fit(
+                    trials[one], train, classes, device, start=start, calibrate=False, warn=False
+                )
                 is_right = module.classifier.predict(held.x).cpu() == torch.from_numpy(held.y)
                 one.hits.append(is_right.numpy() * weight)
                 one.weight += float(weight.sum())

@@ -7,15 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsvm.data import Dataset
+from torchsvm.data import Dataset, shuffled_batches
 from torchsvm.functional.kernels import typical_row
 from torchsvm.functional.products import product, rows_like, tensor_like
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.kernels import RBFKernel
-from torchsvm.nn.scorer import Scorer
-from torchsvm.nn.svm import KernelBasis, as_centres
-from torchsvm.optim.expansion import KEPT_MARGINS, ExpansionSolver
-from torchsvm.optim.objective import rival_margins
+from torchsvm.nn.svm import SVM, KernelBasis, as_centres
+from torchsvm.optim.expansion import ExpansionSolver
 from torchsvm.optim.origin import mean_without_outliers
 from torchsvm.optim.primal import PrimalSolver
 from torchsvm.settings import Settings
@@ -24,6 +22,7 @@ from torchsvm.training.plan import Plan
 SAMPLE_ROWS_PER_FEATURE = 8
 SAMPLE_VALUES = 1 << 25
 STEPS_PER_EPOCH, MAX_BATCH = 64, {"cpu": 1 << 13, "gpu": 1 << 16}
+TRIAL_EPOCHS = 3  # over a sample, in place of one over far more rows
 CLUSTERING_ROUNDS = 3
 ROWS_PER_WEIGHT, FEW_ROWS_EPOCHS = 2, 5  # with fewer rows, each must be seen several times
 
@@ -36,12 +35,12 @@ def class_weights(settings: Settings, classes: Sequence[Any], counts: np.ndarray
         return counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
     # A YAML or JSON file may spell the label 1 as "1".
     index = {key: i for i, label in enumerate(classes) for key in (str(label), label)}
-    weights = np.ones(len(classes))
-    for label, weight in settings.class_weight.items():
-        if label not in index:
-            raise ValueError(f"class_weight names {label!r}, which is not among {list(classes)}")
-        weights[index[label]] = weight
-    return weights
+    given = {index[label]: w for label, w in settings.class_weight.items() if label in index}
+    unknown = [label for label in settings.class_weight if label not in index]
+    # As in scikit-learn: a fold may lack a class, but beside a class with no weight it is a typo.
+    if unknown and len(given) < len(classes):
+        raise ValueError(f"class_weight names {unknown[0]!r}, which is not among {list(classes)}")
+    return np.array([given.get(position, 1) for position in range(len(classes))], float)
 
 
 def summed_weight(data: Dataset, by_class: np.ndarray) -> np.ndarray:
@@ -52,15 +51,6 @@ def summed_weight(data: Dataset, by_class: np.ndarray) -> np.ndarray:
     if not (np.isfinite(weight) & (weight >= 0)).all():
         raise ValueError("sample weights must be finite and not negative")
     return np.bincount(data.y, weight, data.num_classes) * by_class  # type: ignore[attr-defined]
-
-
-def training_margins(solver: PrimalSolver, data: Dataset) -> Tensor:
-    """Margins of a sample. A fixed-size model has far more rows than weights, so they are fair."""
-    count = min(len(data), 1 + KEPT_MARGINS // data.num_classes)
-    x, y, _ = data.take(np.linspace(0, len(data) - 1, count, dtype=int))
-    scores, signs = Scorer(solver.model())(x).T, solver.signs[:, y]
-    axis = 1 if solver.objective.strategy == "ovo" else 0
-    return rival_margins(scores.unsqueeze(axis), signs.unsqueeze(axis))
 
 
 def exact_solver(
@@ -148,3 +138,27 @@ def _cluster(rows: Tensor, count: int) -> Tensor:
         members = nearest.bincount(minlength=count)[:, None]
         centres = torch.where(members > 0, sums / members.clamp_min(1), centres)
     return centres + origin
+
+
+def solve_exactly(plan: Plan, settings: Settings, by_class: Tensor, data: Dataset) -> SVM:
+    """A trial for calibration. Nobody watches or resumes it, so it needs no Trainer."""
+    solver = exact_solver(plan, settings, data, by_class, None)
+    while not (solver.done or solver.steps >= settings.max_iter > 0):
+        solver.step(solver.choose_batch())
+    return solver.model()
+
+
+def solve_like(model: PrimalSolver, settings: Settings, by_class: Tensor, data: Dataset) -> SVM:
+    """A trial with the features of `model`, and about as many steps for each row."""
+    size = min(
+        batch_rows(settings, data, model.size * bool(model.basis), by_class.device), len(data)
+    )
+    epoch_steps = -(-len(data) // size)
+    solver = model.afresh(float(summed_weight(data, by_class.numpy(force=True)).sum()), epoch_steps)
+    steps = min(model.steps, epoch_steps * max(model.steps / model.epoch_steps, TRIAL_EPOCHS))
+    for x, y, weight in shuffled_batches(data, size, settings.seed):
+        y = torch.from_numpy(y).to(by_class.device)
+        solver.step(x, y, by_class[y] * tensor_like(weight, by_class))
+        if solver.done or solver.steps >= steps:
+            break
+    return solver.model()
