@@ -44,6 +44,7 @@ def test_a_row_of_zeros_is_left_out():
 
 
 def test_the_check_compiles_into_one_graph():
+    torch.compiler.reset()
     loss = torch.compile(HingeLoss(), fullgraph=True, backend="aot_eager")
     scores, shares = torch.randn(2, 2, 3).softmax(2)
     torch.testing.assert_close(loss(scores, shares), HingeLoss()(scores, shares))
