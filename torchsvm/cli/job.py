@@ -248,11 +248,7 @@ class Job:
 
     def _finish(self, classifier: Classifier) -> None:
         schema, backbone, scored = self.sources.schema, self.network.backbone, self.sources.scored
-        if self.settings.probability:
-            train, classes = self.datamodule.sets["train"], self.datamodule.classes
-            calibrate = fitting.cross_validated_calibration
-            classifier.calibration = calibrate(self.settings, train, classes, self.device)
-        elif self.is_end_to_end:
+        if self.is_end_to_end:  # the solver calibrates its own model
             classifier.calibrate(self._batches(self.sources.validation or self.sources.train))
         classifier.about["has_backbone"] = backbone is not None
         if schema is not None:

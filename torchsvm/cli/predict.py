@@ -23,14 +23,15 @@ def run(arguments: Sequence[str]) -> None:
     header = ["label", *(f"p({label})" for label in classifier.classes if options.probabilities)]
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, (x, *_) in enumerate(batches):
-        if not number:  # after the first rows were read, so that a refused file prints nothing
-            writer.writerow(header)
         if options.probabilities:
-            shares = classifier.probabilities(x)
-            rows = zip(shares.argmax(1).tolist(), shares.tolist(), strict=True)
-            writer.writerows([labels[best], *(f"{p:.6g}" for p in row)] for best, row in rows)
+            indices, shares = classifier.predict_with_probabilities(x)
+            pairs = zip(indices.tolist(), shares.tolist(), strict=True)
+            rows = ([labels[index], *(f"{p:.6g}" for p in row)] for index, row in pairs)
         else:
-            writer.writerows([labels[index]] for index in classifier.predict(x).tolist())
+            rows = ([labels[index]] for index in classifier.predict(x).tolist())
+        if not number:  # after the first rows were scored, so that a refusal prints nothing
+            writer.writerow(header)
+        writer.writerows(rows)
 
 
 def _as_text(label: Any) -> Any:
