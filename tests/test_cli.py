@@ -68,6 +68,17 @@ def test_fit_test_predict_agree(cli):
     )
 
 
+def test_with_class_weights_the_label_is_still_predicts(cli):
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=600)
+    pd.DataFrame({"a": a, "ring": a + rng.normal(size=600) > 2}).to_csv("rare.csv", index=False)
+    cli(f"{FIT} --data.train rare.csv --data.holdout 0 --model.class_weight balanced")
+    labels = pd.read_csv(io.StringIO(cli("predict run rare.csv")))["label"]
+    both = pd.read_csv(io.StringIO(cli("predict run rare.csv --probabilities")))
+    assert both["label"].equals(labels)
+    assert (labels & (both.iloc[:, 2] < 0.5)).sum() > 20
+
+
 def test_without_a_test_file_folds_give_the_figure(cli):
     assert "on 400 rows, in 5 folds" in cli(FIT)
     assert metrics()["holdout_accuracy"] > 0.9

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib import import_module
 from typing import Any
 
@@ -255,9 +255,9 @@ class Job:
             classifier.schema, classifier.classes = schema, schema.classes
         counts = {name: self._confusion(classifier, name, rows) for name, rows in scored.items()}
         if self.sources.is_folded:
-            settings = replace(self.settings, probability=False)
-            for train, held_out in sources.file_folds(self.data, settings.seed):
-                trial = fitting.fit(settings, train, classifier.classes, self.device).classifier
+            fit = partial(fitting.fit, self.settings, calibrate=False)
+            for train, held_out in sources.file_folds(self.data, self.settings.seed):
+                trial = fit(train, classifier.classes, self.device).classifier
                 matrix = self._confusion(trial, "holdout", held_out)
                 counts["holdout"] = counts.get("holdout", 0) + matrix
         reports = {name: report(matrix, classifier.classes) for name, matrix in counts.items()}
