@@ -15,12 +15,12 @@ import torch
 import yaml
 from problems import rings
 from test_cli import BACKBONE, END_TO_END, FIT, cli, metrics, table  # noqa: F401
-from torchsvm.runs.folder import RunFolder
 
 import torchsvm
 from torchsvm import SVC, model_file
 from torchsvm.cli import tune
 from torchsvm.cli.job import Job
+from torchsvm.runs.folder import RunFolder
 from torchsvm.training.checkpoints import CHECKSUM, ROWS
 
 # ruff: noqa: F811
