@@ -50,14 +50,14 @@ class RawRows(Encoding):
     A category is given by its number if the column holds numbers, and else by its index.
     """
 
-    used: Tensor
+    places: Tensor
 
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema, torch.float64)
         columns = [column for column in schema.columns if column.kind != "label"]
-        used = [place for place, column in enumerate(columns) if column.width]
-        self.register_buffer("used", torch.tensor(used, dtype=torch.int64))
-        self.widths = sorted({len(used), len(columns)}) if columns else [schema.num_features]
+        places = [place for place, column in enumerate(columns) if column.width]
+        self.register_buffer("places", torch.tensor(places, dtype=torch.int64))
+        self.widths = sorted({len(places), len(columns)}) if columns else [schema.num_features]
         values = [value for column in schema.inputs for value in _category_values(column)]
         self.category = torch.tensor(values, dtype=torch.float64)
 
@@ -67,7 +67,7 @@ class RawRows(Encoding):
             expected = " or ".join(map(str, self.widths))
             raise ValueError(f"the rows have {raw.shape[1]} columns; the run takes {expected}")
         if raw.shape[1] > self.widths[0]:
-            raw = raw.index_select(1, self.used)
+            raw = raw.index_select(1, self.places)
         return super().forward(raw.to(torch.promote_types(raw.dtype, torch.float32)))
 
 

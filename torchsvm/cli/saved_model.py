@@ -17,13 +17,15 @@ FILE_OPTIONS = {
     "encoding": "the text encoding",
     "date_format": "how dates are written, such as %%d/%%m/%%Y",
     "missing": "another word for a missing value",
+    "missing_labels": "error, drop or keep: what a missing label does in a test",
+    "sheet": "the sheet of a workbook, by name",
 }
 
 
 def make_parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"torchsvm {command}", description=COMMANDS[command])
     parser.add_argument("run", help="a run folder, or a folder that SVC.save wrote")
-    parser.add_argument("files", nargs="+", help="files, folders or globs")
+    parser.add_argument("files", nargs="+", help="files, folders or globs; - is standard input")
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, cuda:1, ...")
     for name, meaning in FILE_OPTIONS.items():
         choices = ("true", "false") if name == "header" else None
