@@ -20,7 +20,7 @@ import torchsvm
 from torchsvm import SVC, model_file
 from torchsvm.cli import tune
 from torchsvm.cli.job import Job
-from torchsvm.runs.folder import RunFolder
+from torchsvm.cli.run_folder import RunFolder
 from torchsvm.training.checkpoints import CHECKSUM, ROWS
 
 # ruff: noqa: F811

@@ -25,7 +25,7 @@ _HOMES = {
     "fit_head": "training.frozen",
     "SVC": "estimator",
     "load": "estimator",
-    "load_network": "runs.network",
+    "load_network": "runs",
     "tune": "tuning",
     "HingeLoss": "nn.loss",
     "replace_head": "nn.replace",

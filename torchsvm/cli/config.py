@@ -20,9 +20,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchsvm.cli import COMMANDS, say
+from torchsvm.cli.run_folder import RunFolder
 from torchsvm.cli.yaml_text import WORD_OPTIONS, as_meant
 from torchsvm.data import ReadOptions
-from torchsvm.runs.folder import RunFolder
 from torchsvm.settings import KERNEL_NAMES, Settings
 from torchsvm.training.quiet import QUIET_TRAINER
 

@@ -17,7 +17,7 @@ def run(arguments: Sequence[str]) -> None:
         raise FileExistsError(f"{options.file} exists; pass --overwrite to replace it")
 
     from torchsvm.export import export_onnx
-    from torchsvm.runs.network import open_model
+    from torchsvm.runs import open_model
 
     classifier, backbone = open_model(options.run)
     if backbone is not None:

@@ -39,7 +39,7 @@ def make_parser(command: str) -> argparse.ArgumentParser:
 def open_run(options: argparse.Namespace, labels: bool) -> tuple["Classifier", Iterator[Any]]:
     """The model, and the files' rows as its SVM takes them."""
     from torchsvm.data import Column, Schema, stream
-    from torchsvm.runs.network import open_model, through
+    from torchsvm.runs import open_model, through
 
     classifier, backbone = open_model(options.run)
     try:

@@ -7,7 +7,7 @@ from typing import Any
 from torchsvm.cli import say
 from torchsvm.cli.config import dump, make_parser, parse
 from torchsvm.cli.job import Job
-from torchsvm.runs.folder import Record
+from torchsvm.cli.run_folder import Record
 from torchsvm.training.search import search
 
 

@@ -1,0 +1,117 @@
+"""A run's model with the user's own classes: its backbone and its kernel."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from torchsvm import model_file
+from torchsvm.classifier import Classifier
+from torchsvm.encoding import RawRows
+from torchsvm.files import blaming
+from torchsvm.nn.backbones import extract
+from torchsvm.run_files import CONFIG, has_run_config
+
+BACKBONE_ROWS = 256
+BACKBONE = "backbone."  # before the names of its tensors
+SEPARATE_BACKBONE = "backbone.safetensors"  # where release 0.2 kept them
+
+
+def pack_run(
+    classifier: Classifier, backbone: nn.Module | None, config: str
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The model with all that opening it needs, so that one step replaces all of it."""
+    description, tensors = model_file.pack(classifier)
+    for name, value in ({} if backbone is None else backbone.state_dict()).items():
+        tensors[BACKBONE + name] = value.detach().cpu().clone().contiguous()
+    return description | {"parts": _parts(config)}, tensors
+
+
+def open_model(folder: str | Path) -> tuple[Classifier, nn.Module | None]:
+    """The model and its backbone, if any. It imports and builds the classes that the run names."""
+    return model_file.between_saves(Path(folder), _open)
+
+
+def load_network(folder: str | Path) -> nn.Sequential:
+    """The model of a ``torchsvm fit`` run, from raw rows or a datamodule's inputs to class scores.
+
+    It imports and builds the classes that the run names, so open only runs you trust.
+    """
+    classifier, backbone = open_model(folder)
+    encoding = [] if classifier.schema is None else [RawRows(classifier.schema)]
+    body = nn.Identity() if backbone is None else backbone
+    return nn.Sequential(*encoding, body, nn.Flatten(), classifier.svm).eval()
+
+
+def shaped(backbone: nn.Module, input_shape: list[int] | None) -> nn.Module:
+    """The backbone, behind a layer that folds flat rows into its input's shape."""
+    return nn.Sequential(nn.Unflatten(1, input_shape), backbone) if input_shape else backbone
+
+
+def through(backbone: nn.Module | None, batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+    """Batches of rows from files, as the SVM takes them."""
+    for x, y, *_ in batches:
+        if backbone is None:
+            yield x, y
+            continue
+        runs = (slice(i, i + BACKBONE_ROWS) for i in range(0, x.shape[0], BACKBONE_ROWS))
+        yield from extract(backbone, ((x[run], None if y is None else y[run]) for run in runs))
+
+
+def _open(folder: Path) -> tuple[Classifier, nn.Module | None]:
+    description, tensors = model_file.read_model(folder)
+    has_kernel = model_file.custom_kernel_name(folder, description)
+    source = folder / model_file.DESCRIPTION
+    parts: Any = description.get("parts")
+    with blaming(source):
+        has_backbone = description["about"].get("has_backbone")
+    weights = model_file.prefixed(tensors, BACKBONE)
+    if parts is None and (has_backbone or (has_kernel and has_run_config(folder))):
+        source = folder / CONFIG  # release 0.2 named the classes only there
+        with blaming(source):
+            parts = _parts(source.read_text("utf-8"))
+        weights = _separate_weights(folder / SEPARATE_BACKBONE) if has_backbone else {}
+    kernel = _build(parts, "kernel", source) if has_kernel and parts else None
+    classifier = model_file.build_model(folder, description, tensors, kernel)
+    if not (has_backbone or weights):
+        return classifier, None
+    backbone = _build(parts, "backbone", source)
+    try:
+        backbone = shaped(backbone, parts.get("input_shape"))
+        backbone.load_state_dict(weights)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"the weights do not fit the backbone in {source}: {error}") from None
+    return classifier, backbone.eval()
+
+
+def _parts(config: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        sections = yaml.safe_load(config)
+    except yaml.YAMLError as error:
+        raise ValueError(error) from None
+    network, kernel = sections["network"], sections["model"]["kernel"]
+    parts = {key: network[key] for key in ("backbone", "input_shape") if network.get(key)}
+    return parts if isinstance(kernel, str) else parts | {"kernel": kernel}
+
+
+def _separate_weights(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return safetensors.torch.load(path.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None
+
+
+def _build(parts: Any, key: str, source: Path) -> nn.Module:
+    from jsonargparse import ArgumentError, ArgumentParser
+
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument(key, type=nn.Module)
+    try:
+        return parser.instantiate(parser.parse_object({key: parts[key]}))[key]
+    except (ArgumentError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"cannot build the {key} that {source} names: {error}") from None
