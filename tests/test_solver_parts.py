@@ -35,7 +35,7 @@ from torchsvm.optim.byte_tiles import byte_tiles
 from torchsvm.optim.duals import Duals
 from torchsvm.optim.expansion import ExpansionSolver
 from torchsvm.optim.objective import Objective
-from torchsvm.optim.splitting import _preconditioner, splitting_step
+from torchsvm.optim.splitting import damped_inverse, splitting_step
 from torchsvm.training.transfer import ResidentDataset
 
 KERNELS = [
@@ -250,11 +250,11 @@ def test_no_stray_tensor_in_the_solvers(options):
 
 
 @pytest.mark.parametrize("size", [5, 64, 200])
-def test_preconditioner_inverts(size, device):
+def testdamped_inverse_inverts(size, device):
     x = torch.randn(2, size, 8, device=device, dtype=torch.float64)
     rho = x.new_full((2, 1, 1), 0.1)
     expected = torch.linalg.inv(x @ x.mT + 0.1 * torch.eye(size, device=device, dtype=x.dtype))
-    torch.testing.assert_close(_preconditioner(x @ x.mT, rho)[0], expected)
+    torch.testing.assert_close(damped_inverse(x @ x.mT, rho)[0], expected)
 
 
 @pytest.mark.parametrize("squared", [False, True])

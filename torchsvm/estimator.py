@@ -124,8 +124,11 @@ class SVC(ClassifierMixin, BaseEstimator):
             raise ValueError("partial_fit cannot go on from a loaded or converted model")
         unseen = None if is_first else self._with_unseen(data)
         if is_first or solver is not None:
+            size = 0.0 if solver is None else solver.score_size
             module = fitting.fit_more(settings, data, known.tolist(), device, solver)
-            if not is_first:  # the first rows chose the model
+            if unseen is not None and solver is not None:
+                unseen.values = unseen.values * (solver.score_size / size if size else 1)
+                # The first rows chose the model.
                 module.classifier.about["model"] = self.classifier_.about["model"]
         else:
             kernel = getattr(self.module_.basis, "kernel", "linear")  # with its gamma already fixed

@@ -128,7 +128,7 @@ def _fit_shared(
     scaled, group = features / size[:, None, None], np.zeros(len(mass), int)
     found = _fit(base, scaled, target, mass, POOLED_DEVIATION, group, 1)[0]
     if not found[0] > LEAST_SLOPE:
-        found = np.array([LEAST_SLOPE, 0, 0])
+        return LEAST_SLOPE / max(size[0], 1), 0.0, 0.0
     slope, of_centre, of_prior = (found / size).tolist()
     return slope, of_centre, of_prior
 

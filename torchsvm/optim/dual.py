@@ -36,6 +36,7 @@ PATIENCE = 12  # epochs of a pass, after which its batches double
 MAX_EPOCHS = 200
 RESCORE_ROWS = 2048
 FEW_ROWS = 500  # in a class; a quarter of them makes a model much like the final one
+COMPARED_ROWS = 64  # the same in both passes, so that their noise cancels
 STEP_WORK = 3e6  # a step's fixed cost, in kernel values
 
 
@@ -194,7 +195,10 @@ class DualDescent:
 
     def _moments(self, rows: int) -> tuple[Tensor, Tensor]:
         """The first rows' mean score and mean deviation, by which two passes compare."""
-        scores = self.duals.scores[..., :rows]
+        support, rows = positions(self.duals.coef.any(1)), min(rows, COMPARED_ROWS)
+        centres = self.tiles.as_centres(self._embedded(self.rows.gather(1, support)))
+        coef = take(self.duals.coef, support)
+        scores = self.tiles.expand(coef, centres, self._embedded(self.rows[:, :rows]))
         mean = scores.mean(2, keepdim=True)
         return mean, (scores - mean).abs_().mean(2, keepdim=True).clamp_min_(1e-30)
 

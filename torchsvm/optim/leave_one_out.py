@@ -5,6 +5,8 @@ they cannot is its squared distance from their span in the kernel's feature spac
 Chapelle, 2000). Rows off the margin help too, but less the further they are from it.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -15,24 +17,38 @@ from torchsvm.optim.pass_kernel import PassKernel
 
 HELPERS_OFF_THE_MARGIN = 48  # enough to span a linear model's few free rows' surroundings
 SMALL_MATRIX_COST = 2000  # rows' worth; small factorisations run far under full speed
-RIDGE = 1e-5  # of a row's own kernel value; above the rounding of float32 tiles
+VALUE_COST = 50  # of a kernel value, in multiply-adds
+# A row near its bound helps less (Chapelle and others, 2002). This is the share of the scores'
+# deviation that it counts as off the margin; more would overlook the rows that then come free.
+RELUCTANCE, MOST_RELUCTANCE = 0.35, 0.03
+RIDGE = 1e-4  # of a row's own kernel value; above the rounding of float32 tiles
 ABSENT = 1e12  # a ridge that keeps padding from helping
 
 
 def cost(duals: Duals) -> Tensor:
     """The multiply-adds that `left_out_scores` takes for each problem of one column."""
     helpers = (duals.is_free().sum(1) + HELPERS_OFF_THE_MARGIN).clamp_max(duals.coef.shape[2])
-    return helpers.square() * (duals.coef.count_nonzero((1, 2)) + SMALL_MATRIX_COST)
+    support = duals.coef.count_nonzero((1, 2))
+    return (
+        helpers.square() * (support + SMALL_MATRIX_COST)
+        + VALUE_COST * support * duals.coef.shape[2]
+    )
 
 
 def left_out_scores(duals: Duals, bias: Tensor, kernel: PassKernel) -> Tensor:
     """For problems of one column, bias included. NaN where the kernel is not definite."""
     coef, is_free = duals.coef, duals.is_free()[:, None]
+    everywhere = torch.arange(coef.shape[2], device=coef.device).expand(len(coef), -1)
+    duals = replace(duals, scores=kernel.effect(coef, everywhere))  # screened rows' are out of date
+    deviation = (duals.scores - duals.scores.median(2, keepdim=True).values).abs().mean(2, True)
     typical = coef.abs().sum(2, keepdim=True) / coef.count_nonzero(2)[:, None].clamp_min(1)
     distance = duals.distance_to_margin(bias)[:, None].masked_fill(is_free, 0)
     count = min(int(is_free.sum(2).max()) + HELPERS_OFF_THE_MARGIN, coef.shape[2])
     helpers = distance[:, 0].topk(count, largest=False, sorted=False).indices
-    ridge = 2 * distance / typical.clamp_min(1e-30)
+    room = torch.minimum(coef - duals.lower, duals.upper - coef).where(is_free, typical)
+    ridge = (2 * distance + (RELUCTANCE * deviation).clamp_max(MOST_RELUCTANCE)) / room.clamp_min(
+        1e-30
+    )
     ridge = take(ridge if duals.ridge is None else ridge + duals.ridge, helpers).double()
     gram = kernel.gram(helpers).double()
     lengths = gram.diagonal(dim1=1, dim2=2)

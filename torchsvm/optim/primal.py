@@ -90,6 +90,11 @@ class PrimalSolver:
     def progress(self) -> dict[str, float]:
         return {"loss": float(self.loss.sum()), "movement": self.movement}
 
+    @property
+    def score_size(self) -> float:
+        """How widely the model's scores spread, which in whitened coordinates is its length."""
+        return float(self.average[:, :-1].norm())
+
     def step(self, x: Any, y: Tensor, weight: Tensor) -> None:
         """One step on this process's share of a batch."""
         gradient, loss, mass = self._gradient(x, y, weight)
@@ -110,6 +115,8 @@ class PrimalSolver:
 
     def add_rows(self, weight: float, steps: int) -> None:
         """Go on with more rows, which weigh this much and take this many steps."""
+        for name in self.SAVED:  # unpickled in inference mode, they could not be changed in place
+            setattr(self, name, getattr(self, name).clone())
         self.total_weight += weight
         self.batch_weight, self.epoch_steps = max(self.batch_weight, weight / steps), steps
 

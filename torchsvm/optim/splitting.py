@@ -28,7 +28,7 @@ def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack
     # Padding is no part of the model, so it must never stray from zero, even briefly.
     if not (is_real := (batch.upper > batch.lower).any(1, keepdim=True)).all():
         gram, slope = gram * is_real * is_real.mT, slope * is_real
-    inverse, rho = damped_inverse(gram, rho * _inertia(batch, slope, rho) * _bulk(gram))
+    inverse, rho = damped_inverse(gram, rho * _inertia(batch, slope, rho) * _bulk(batch, gram))
     offset = torch.baddbmm(batch.coef, slope - rho * batch.coef, inverse)
     inverse *= rho.mT
     point = batch.coef + slope / rho
@@ -66,11 +66,16 @@ def _inertia(batch: Duals, slope: Tensor, rho: Tensor) -> Tensor | float:
     return (INERTIA * held / (error + 1e-30)).square_().add_(1).clamp_max_(MAX_INERTIA)
 
 
-def _bulk(gram: Tensor) -> Tensor:
-    """A factor on the ``rho`` of outliers, whose coefficients are as small as they are long."""
+def _bulk(batch: Duals, gram: Tensor) -> Tensor | float:
+    """A factor on the ``rho`` of outliers that no row can offset: their coefficients are tiny."""
     lengths = gram.diagonal(dim1=1, dim2=2).abs()[:, None]
     usual = lengths.where(lengths > 0, torch.nan).nanmedian(2, keepdim=True).values
-    return (lengths / (OUTLYING * usual)).nan_to_num_(1).clamp_min_(1)
+    excess = (lengths / (OUTLYING * usual)).nan_to_num_(1)
+    if not (excess > 1).any():
+        return 1.0
+    classes = batch.target.argmax(1) if batch.target.shape[1] > 1 else batch.target[:, 0]
+    opposed = torch.where(classes[:, None] == classes[..., None], -gram, gram).clamp_min_(0)
+    return excess.minimum(lengths / (opposed.sum(1, keepdim=True) + 1e-30)).clamp_min_(1)
 
 
 def _damped(gram: Tensor, rho: Tensor) -> Tensor:
@@ -81,6 +86,9 @@ def _damped(gram: Tensor, rho: Tensor) -> Tensor:
 
 def damped_inverse(gram: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
     """``(gram + rho I)^-1``, with ``rho`` raised until that is positive definite."""
+    # Rounding may lower an eigenvalue by this much, and the steps would then grow without end.
+    rounding = gram.shape[1] * torch.finfo(gram.dtype).eps
+    rho = rho.maximum(rounding * gram.diagonal(dim1=1, dim2=2)[:, None])
     while True:
         root = torch.zeros_like(gram)
         failed = invert_factor(_damped(gram, rho), root)

@@ -22,7 +22,8 @@ def fit_head(backbone: nn.Module, loader: Iterable[Any], **settings: Any) -> SVM
 
     Returns:
         An ordinary module from features to class scores, which
-        ``HingeLoss(strategy=head.strategy)`` can train further.
+        ``HingeLoss(strategy=head.strategy)`` can train further. With ``probability=True``,
+        ``head.calibration(head(features))`` gives probabilities.
     """
     checked = Settings(**settings)
     data, labels = collect(extract(backbone, loader))
@@ -31,4 +32,7 @@ def fit_head(backbone: nn.Module, loader: Iterable[Any], **settings: Any) -> SVM
     # Score columns must line up with the labels, even if the loader lacks some class.
     data.y, data.num_classes = labels[data.y].astype("int64"), int(labels[-1]) + 1
     device = next((parameter.device for parameter in backbone.parameters()), None)
-    return fit(checked, data, range(data.num_classes), device).classifier.svm.to(device)
+    fitted = fit(checked, data, range(data.num_classes), device).classifier
+    if checked.probability:  # otherwise the head's state stays its weights alone
+        fitted.svm.calibration = fitted.calibration
+    return fitted.svm.to(device)

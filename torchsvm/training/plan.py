@@ -186,12 +186,14 @@ def _dtype(
     elif type(kernel) is LinearKernel:
         size = (spread if settings.fit_intercept else length) * exact
     reach = settings.C * math.sqrt(len(data)) if exact else 100
-    if EPS * size * reach > 2 * settings.tol or _has_far_rows(data, sample, kernel, exact):
+    if EPS * size * reach > 2 * settings.tol or _has_far_rows(
+        data, sample, kernel, exact, settings.C
+    ):
         return torch.float64
     return torch.float32
 
 
-def _has_far_rows(data: Dataset, sample: Any, kernel: nn.Module, exact: bool) -> bool:
+def _has_far_rows(data: Dataset, sample: Any, kernel: nn.Module, exact: bool, C: float) -> bool:
     """Whether float32 would lose some row's kernel values, however well it holds the usual ones."""
     origin = None if data.is_sparse else mean_without_outliers(sample)
     farthest = data.largest_square_distance(origin, len(data) if exact else MAX_EXACT_ROWS)
@@ -199,5 +201,7 @@ def _has_far_rows(data: Dataset, sample: Any, kernel: nn.Module, exact: bool) ->
         return EPS * float(kernel.gamma) * farthest > ROUNDING
     offsets = sample if origin is None else sample - origin
     usual = float(np.quantile((offsets * offsets).sum(1), 0.9))
-    growth = kernel.degree if isinstance(kernel, PolynomialKernel) else 1
-    return farthest > usual * (FAR_ROUNDING / EPS) ** (1 / max(growth, 1)) > 0
+    growth = max(kernel.degree if isinstance(kernel, PolynomialKernel) else 1, 1)
+    if exact and type(kernel) is LinearKernel and EPS * farthest * C > FAR_ROUNDING:
+        return True
+    return farthest > usual * (FAR_ROUNDING / EPS) ** (1 / growth) > 0
