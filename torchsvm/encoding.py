@@ -19,6 +19,7 @@ class Encoding(nn.Module):
     shift: Tensor
     scale: Tensor
     missing_codes: Tensor
+    used: Tensor
 
     def __init__(self, schema: Schema, dtype: torch.dtype) -> None:
         super().__init__()
@@ -30,8 +31,12 @@ class Encoding(nn.Module):
             self.register_buffer(name, values.to(dtype))
         self.register_buffer("source", source)
         self.register_buffer("is_one_hot", self.category >= 0)
+        self.register_buffer("used", torch.tensor(schema.used_columns).long(), persistent=False)
 
     def forward(self, raw: Tensor) -> Tensor:
+        if len(self.used):
+            others = raw.index_fill(1, self.used, 0).square().sum(1, keepdim=True).sqrt()
+            raw = torch.cat([raw.index_select(1, self.used), others], 1)
         if len(self.source):
             raw = raw.index_select(1, self.source)
             is_missing = raw != raw
@@ -57,7 +62,8 @@ class RawRows(Encoding):
         columns = [column for column in schema.columns if column.kind != "label"]
         places = [place for place, column in enumerate(columns) if column.width]
         self.register_buffer("places", torch.tensor(places, dtype=torch.int64))
-        self.widths = sorted({len(places), len(columns)}) if columns else [schema.num_features]
+        width = schema.input_width or schema.num_features
+        self.widths = sorted({len(places), len(columns)}) if columns else [width]
         values = [value for column in schema.inputs for value in _category_values(column)]
         self.category = torch.tensor(values, dtype=torch.float64)
 

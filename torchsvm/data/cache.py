@@ -16,7 +16,7 @@ from torchsvm.data.errors import DataError
 from torchsvm.data.readers.files import labels_file
 from torchsvm.data.store import Store, StoreWriter
 
-REVISION = 2  # goes up whenever the same file would give a different store
+REVISION = 3  # goes up whenever the same file would give a different store
 DEFAULT_GIGABYTES = 20
 IN_USE_SECONDS = 3600
 _EDGE_BYTES = 1 << 16

@@ -12,10 +12,12 @@ from scipy import sparse
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.dataset import Matrix
 from torchsvm.data.errors import DataError
-from torchsvm.data.notation import ISO, SECONDS_A_DAY
+from torchsvm.data.notation import ISO, SECONDS_A_DAY, is_number
 from torchsvm.data.spelling import Value, canonical
+from torchsvm.data.units import measure, split_unit
 
 SAMPLE = 1000  # distinct cells that decide how a column is read
+_DROPPED = -2  # as the code of a label; -1 is a class that training never saw
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -59,7 +61,7 @@ def translate(chunk: Chunk, name: str | None, column: Any, read: Callable[[Any],
     return results[indices]
 
 
-def numbers(chunk: Chunk, name: str, column: Any) -> np.ndarray:
+def numbers(chunk: Chunk, name: str, column: Any, unit: str = "") -> np.ndarray:
     """The column as float64, with NaN for missing values."""
     notation = chunk.notation
     if is_numeric(column) or pa.types.is_boolean(column.type):
@@ -70,8 +72,12 @@ def numbers(chunk: Chunk, name: str, column: Any) -> np.ndarray:
     if notation.decimal == "." or not (notation.decimal or notation.point_may_group):
         with suppress(pa.ArrowInvalid):
             return numbers(chunk, name, text.cast(pa.float64()))
-    notation.settle_decimal(sample(chunk, text))
-    return translate(chunk, name, text, lambda cell: notation.number(cell or ""))
+    first = sample(chunk, text)
+    notation.settle_decimal(split_unit(cell)[0] for cell in first)
+    if not unit:
+        return translate(chunk, name, text, lambda cell: notation.number(cell or ""))
+    allow_bare = all(map(is_number, first))  # "800" among "5k" and "12k" is no 800k
+    return translate(chunk, name, text, lambda c: measure(c or "", unit, notation, allow_bare))
 
 
 def date_format(chunk: Chunk, name: str, text: Any, usual: str = "") -> str | None:
@@ -105,13 +111,19 @@ def categories(chunk: Chunk, name: str, column: Any, code: Callable[[Value], int
     return translate(chunk, name, column, read)
 
 
-def labels(chunk: Chunk, code: Callable[[Value], int]) -> np.ndarray:
-    """The code of each row's label. Words such as "none" and "-" can be classes."""
+def labelled(chunk: Chunk, x: Matrix, code: Callable[[Value], int]) -> tuple[Matrix, np.ndarray]:
+    """The rows of `x` that are kept, and the codes of their labels."""
+    notation = chunk.notation
 
     def read(value: Value | None) -> int:
-        if value is None or str(value).casefold() in ("", "nan", "?"):
-            raise DataError("the label is missing. Fill it in, or remove the row.")
-        return code(chunk.notation.word(value))
+        if value is not None and not notation.is_missing_label(value):
+            return code(notation.word(value))
+        if notation.missing_labels == "drop":
+            return _DROPPED
+        raise DataError(
+            "the label is missing. Fill it in, or set `missing_labels` to 'drop' to leave such "
+            "rows out, or to 'keep' if a word such as NA is a class."
+        )
 
     if chunk.labels is None or chunk.labels.type == pa.null():
         raise DataError(
@@ -120,7 +132,9 @@ def labels(chunk: Chunk, code: Callable[[Value], int]) -> np.ndarray:
             else f"{chunk.file} has no labels. An array's labels go in a file beside it: y.npy "
             "for x.npy or x.npz, and *-labels-idx1-ubyte for *-images-idx3-ubyte."
         )
-    return translate(chunk, None, chunk.labels, read).astype(np.int64)
+    codes = translate(chunk, None, chunk.labels, read).astype(np.int64)
+    kept = np.flatnonzero(codes != _DROPPED)
+    return (x, codes) if len(kept) == len(codes) else (x[kept], codes[kept])
 
 
 def check_finite(chunk: Chunk, x: Matrix, names: list[str] | None = None) -> None:

@@ -1,6 +1,8 @@
 """What every reader hands over: some consecutive rows of one file, not yet interpreted."""
 
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, SupportsInt
 
@@ -16,7 +18,7 @@ from torchsvm.data.spelling import Lookup, fold_name
 
 CHUNK_VALUES = 1 << 19
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-_USUAL_TARGETS = ("label", "labels", "target", "class", "y")
+USUAL_TARGETS = ("label", "labels", "target", "class", "y")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Chunk:
     named: bool = False  # whether the columns have names of their own
     open_ended: bool = False  # LIBSVM text: indices are as written, and the width is not stated
     notation: Notation = field(default_factory=lambda: Notation(ReadOptions()))
+    target: int | None = None  # the column that has or had the labels, if the format has a rule
 
     @property
     def is_table(self) -> bool:
@@ -61,9 +64,11 @@ class Chunk:
         """Where the labels are: as told, else under the one usual name, else last if unnamed."""
         if target is not None:
             return self.position(target)
+        if self.target is not None:
+            return self.target
         if not self.named:
             return self.position(-2 if self.ends_blank else -1)
-        usual = [found for found in map(Lookup(self.names), _USUAL_TARGETS) if found >= 0]
+        usual = [found for found in map(Lookup(self.names), USUAL_TARGETS) if found >= 0]
         if len(usual) != 1:
             raise DataError(
                 f"{self.file}: set `target` to the column that holds the labels. "
@@ -102,15 +107,32 @@ def as_column(values: Any) -> Any:
         return pa.array([None if value is None else str(value) for value in values])
 
 
-def spread_vectors(table: Any) -> Any:
-    """The table with a column for each entry of equally long lists of floats, as in embeddings."""
+def vector_sizes(column: Any) -> list[int]:
+    """The lengths in a column of lists of floats, as embeddings are, apart from missing ones."""
+    if not (isinstance(column.type, _LISTS) and pa.types.is_floating(column.type.value_type)):
+        return []
+    return list(filter(None, pc.list_value_length(column).unique().to_pylist()))
+
+
+def spread_sizes(names: Sequence[str]) -> Counter[str]:
+    """The length of each vector that `spread_vectors` made into some of these columns."""
+    return Counter(name.rpartition("[")[0] for name in names if re.search(r".\[\d+]$", name))
+
+
+def spread_vectors(table: Any, sizes: Mapping[str, int]) -> Any:
+    """The table with a column for each entry of equally long vectors, all NaN for a missing one.
+
+    `sizes` gives the length for a column that has no vector in these rows.
+    """
     columns, names = [], []
     for name, column in zip(table.schema.names, table.columns, strict=True):
-        kind = column.type
-        is_vector = isinstance(kind, _LISTS) and pa.types.is_floating(kind.value_type)
-        if is_vector and not column.null_count and len(pc.list_value_length(column).unique()) == 1:
-            entries = np.asarray(pc.list_flatten(column)).reshape(len(column), -1).T
-            columns += list(np.ascontiguousarray(entries))
+        found = vector_sizes(column)
+        if len(found) == 1 or (name in sizes and column.null_count == len(column)):
+            entries = np.full((found[0] if found else sizes[name], len(column)), np.nan)
+            if found:
+                is_filled = np.asarray(pc.list_value_length(column).fill_null(0)) > 0
+                entries[:, is_filled] = np.asarray(pc.list_flatten(column)).reshape(-1, *found).T
+            columns += list(entries)
             names += [f"{name}[{index}]" for index in range(len(entries))]
         else:
             columns.append(column)
@@ -118,7 +140,7 @@ def spread_vectors(table: Any) -> Any:
     return pa.table(columns, names)
 
 
-def in_memory(table: Any) -> Chunk:
+def in_memory(table: Any, names: Sequence[str] = ()) -> Chunk:
     """A DataFrame, pyarrow Table, array or sparse matrix as one chunk."""
     named = isinstance(table, pa.Table)
     if hasattr(table, "iloc") and table.ndim == 2:
@@ -126,7 +148,7 @@ def in_memory(table: Any) -> Chunk:
         columns = [as_column(column) for _, column in table.items()]
         table = pa.table(columns, list(map(str, table.columns)))
     if isinstance(table, pa.Table):
-        table = spread_vectors(table)
+        table = spread_vectors(table, spread_sizes(names))
     else:
         table = sparse.csr_array(table) if sparse.issparse(table) else np.asarray(table)
         if table.ndim != 2:

@@ -30,7 +30,7 @@ def ingest(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWriter) -
     is_inside = not survey and first.labels is None and not sparse.issparse(first.x)
     label_position = first.target_position(options.target) if is_inside else None
     labels, counts = Vocabulary(), np.zeros(0, np.int64)
-    origin, lowest_index = None, 1
+    origin, lowest_index, unlabelled = None, 1, 0
     for chunk in chain([first], chunks):
         _check_alike(first, chunk)
         if survey:
@@ -43,7 +43,8 @@ def ingest(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWriter) -
         else:
             origin = _origin(raw) if origin is None else origin
             raw = raw - origin if origin.any() else raw
-        codes = cells.labels(chunk, labels.code)
+        raw, codes = cells.labelled(chunk, raw, labels.code)
+        unlabelled += chunk.x.shape[0] - len(codes)
         counts = np.pad(counts, (0, len(labels) - len(counts)))
         counts += np.bincount(codes, minlength=len(labels))
         writer.append(raw, codes)
@@ -53,6 +54,8 @@ def ingest(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWriter) -
     columns = survey.columns if survey else []
     label = next((column.name for column in columns if column.kind == "label"), label_position)
     where = first.file if label is None else f"{first.file}, column {label!r}"
+    if not labels:
+        raise DataError(f"{where}: every label is missing.")
     classes = find_classes(list(labels), counts.tolist(), where)
     first_index = lowest_index if first.open_ended else 0
     width = writer.width - first_index
@@ -66,7 +69,8 @@ def ingest(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWriter) -
         classes=classes,
         labels=list(labels),
         label_counts=counts.tolist(),
-        label_position=label_position,
+        label_position=label_position if is_inside or survey else first.target,
+        unlabelled=unlabelled,
         has_header=first.named,
         open_ended=first.open_ended,
         columns=list(map(vars, columns)),

@@ -11,13 +11,15 @@ from torchsvm.data.errors import DataError
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.schema import Column, Schema
 from torchsvm.data.spelling import Lookup, Value, merge_spellings
-from torchsvm.data.statistics import Statistics, largest_magnitudes
+from torchsvm.data.statistics import Statistics, largest_magnitudes, used_columns
 from torchsvm.data.store import Store
 from torchsvm.data.survey import FREE_TEXT, TOLD
 
 Scale = bool | Literal["auto"]
 MOST_CATEGORIES = 100
 _EMPTY = "empty"
+_WIDE = 1 << 20  # up to here, a weight for every sparse column takes only megabytes
+_LEAST_USED_SHARE = 0.1  # with more columns in use, looking each one up costs more than it saves
 
 
 class Learned(NamedTuple):
@@ -32,7 +34,9 @@ def learn(store: Store, rows: np.ndarray | None, scale: Scale, options: ReadOpti
         notes["classes"],
         store.width,
         has_header=notes["has_header"],
-        missing=tuple(options.missing),
+        missing=tuple(map(str, options.missing)),
+        encoding=options.encoding or "utf-8",
+        missing_labels=options.missing_labels or "error",
         is_sparse=store.is_sparse,
         first_index=store.first_index if notes["open_ended"] else 1,
         label_position=notes["label_position"],
@@ -53,8 +57,16 @@ def learn(store: Store, rows: np.ndarray | None, scale: Scale, options: ReadOpti
 
 
 def _learn_sparse(store: Store, rows: np.ndarray | None, scale: Scale, schema: Schema) -> Learned:
+    if (
+        store.width > _WIDE
+        and len(used := used_columns(store, rows)) < _LEAST_USED_SHARE * store.width
+    ):
+        kept = tuple(used.tolist())
+        schema = replace(
+            schema, num_features=len(kept) + 1, input_width=store.width, used_columns=kept
+        )
     if scale:
-        peaks = largest_magnitudes(store, rows)
+        peaks = largest_magnitudes(store, rows, schema.features, schema.num_features)
         highest = peaks.max()
         if scale is True or (highest > 1 and highest > 1000 * np.median(peaks[peaks > 0])):
             schema = replace(schema, scale=tuple(np.where(peaks > 0, peaks, 1).tolist()))
@@ -95,7 +107,9 @@ def _learn_table(
 
     slots = [slot for slot, column in enumerate(columns) if column.width]
     by_name = {column.name: column for column in columns}
-    table = [by_name.get(column.name, column) for column in surveyed]
+    dropped = store.notes["unlabelled"]
+    note = f"missing in {dropped:,} rows, which are left out" if dropped else ""
+    table = [by_name.get(column.name) or replace(column, note=note) for column in surveyed]
     if not schema.has_header and table[-1].note == _EMPTY:
         table.pop()  # only a separator at the end of each line, which other files need not have
     schema = replace(schema, num_features=sum(c.width for c in table), columns=tuple(table))

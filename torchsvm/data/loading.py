@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from torchsvm.data.learning import Scale, learn
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.readers import read_chunks
 from torchsvm.data.readers.files import Source, find_files
+from torchsvm.data.readers.request import Request
 from torchsvm.data.schema import Schema
 from torchsvm.data.spelling import Lookup
 from torchsvm.data.store import StoreWriter
@@ -56,10 +57,9 @@ def read_training_data(
     if not 0 <= holdout < 1:
         raise DataError(f"`holdout` must be at least 0 and less than 1, not {holdout}.")
     files, reading = find_files(source), ReadOptions(**options)
-    names = [reading.target] if isinstance(reading.target, str) else []
 
     def build(writer: StoreWriter) -> None:
-        ingest(_chunks(files, reading, names, progress), reading, writer)
+        ingest(_chunks(files, Request.for_training(reading), progress), reading, writer)
 
     store = cached_store(files, asdict(reading), build, cache_dir)
     class_of_code = np.array(list(map(Lookup(store.notes["classes"]), store.notes["labels"])))
@@ -94,6 +94,8 @@ def read_data(
     def build(writer: StoreWriter) -> None:
         for x, y, _ in stream(files, schema, labels=True, progress=progress, **options):
             writer.append(x, y)
+        if not writer.rows:
+            raise DataError(f"{files[0]}: every label is missing.")
         writer.finish()
 
     recipe = [asdict(ReadOptions(**options)), schema.to_dict()]
@@ -103,25 +105,17 @@ def read_data(
 def stream(
     source: Source, schema: Schema, labels: bool, *, progress: bool = False, **options: Any
 ) -> Iterator[Batch]:
-    """Rows encoded by `schema`, in file order, without a store.
+    """Rows encoded by `schema`, in file order, without a store. The source "-" is standard input.
 
     `y` is `None` unless `labels` is set, and -1 for a label that training never saw.
     """
-    reading = ReadOptions(**options)
-    reading = replace(reading, missing=(*schema.missing, *reading.missing))
-    names = [column.name for column in schema.columns if schema.has_header]
-    is_all_text = {column.kind for column in schema.inputs} == {"category"}
-    if reading.header is None and is_all_text and not schema.has_header:
-        reading = replace(reading, header=False)  # a few rows of words could pass for either
-    transcriber = Transcriber(schema, reading.target)
-    for chunk in _chunks(find_files(source), reading, names, progress):
-        yield transcriber.batch(chunk, labels)
+    request = Request.after_training(ReadOptions(**options), schema)
+    chunks = _chunks(find_files(source, allow_pipes=True), request, progress)
+    yield from Transcriber(schema, request.target).batches(chunks, labels)
 
 
-def _chunks(
-    files: Sequence[Path], options: ReadOptions, names: Sequence[str], progress: bool
-) -> Iterator[Chunk]:
+def _chunks(files: Sequence[Path], request: Request, progress: bool) -> Iterator[Chunk]:
     with tqdm(desc="Reading", unit=" rows", unit_scale=True, delay=1, disable=not progress) as bar:
-        for chunk in read_chunks(files, options, names):
+        for chunk in read_chunks(files, request):
             yield chunk
             bar.update(chunk.x.shape[0])

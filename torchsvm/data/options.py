@@ -3,8 +3,11 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from torchsvm.data.errors import DataError
+
+MissingLabels = Literal["error", "drop", "keep"]
 
 
 @dataclass(frozen=True)
@@ -16,37 +19,45 @@ class ReadOptions:
         header: Whether a text table starts with column names.
         separator: The character between fields.
         decimal: The decimal mark, "." or ",".
-        encoding: The text encoding, by its Python name.
+        encoding: The encoding of text that is not UTF-8, by its Python name.
         date_format: How dates are written, in `strptime` codes such as "%d/%m/%Y".
-        missing: More words that stand for a missing value.
+        missing: More words or numbers that stand for a missing value.
         categorical: Columns to one-hot encode whatever they hold.
         numeric: Columns to read as numbers, even if they look like identifiers.
         ignore: Columns to leave out.
+        missing_labels: What a missing label does: "error" stops, "drop" leaves its row out, and
+            "keep" takes a word such as NA for a class.
+        sheet: The sheet of a workbook, by name.
     """
 
     target: str | int | None = None
     header: bool | None = None
     separator: str | None = None
     decimal: str | None = None
-    encoding: str = "utf-8"
+    encoding: str | None = None
     date_format: str | None = None
-    missing: Sequence[str] = ()
-    categorical: Sequence[str] = ()
-    numeric: Sequence[str] = ()
-    ignore: Sequence[str] = ()
+    missing: Sequence[str | int | float] = ()
+    categorical: Sequence[str | int] = ()
+    numeric: Sequence[str | int] = ()
+    ignore: Sequence[str | int] = ()
+    missing_labels: MissingLabels | None = None
+    sheet: str | int | None = None
 
     def __post_init__(self) -> None:
         for name in ("missing", "categorical", "numeric", "ignore"):
-            given = getattr(self, name) or ()
+            given = getattr(self, name)
             words = [given] if isinstance(given, str | int | float) else given
-            object.__setattr__(self, name, tuple(map(str, words)))
+            object.__setattr__(self, name, () if words is None else tuple(map(str, words)))
         if self.separator == r"\t":  # as typed in a shell
             object.__setattr__(self, "separator", "\t")
         if self.separator is not None and len(self.separator.encode()) != 1:
             raise DataError(f"`separator` must be one ASCII character, not {self.separator!r}.")
         if self.decimal not in (None, ".", ","):
             raise DataError(f"`decimal` must be '.' or ',', not {self.decimal!r}.")
+        if self.missing_labels not in (None, *(choices := get_args(MissingLabels))):
+            raise DataError(f"`missing_labels` is one of {choices}, not {self.missing_labels!r}.")
         try:
-            object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
+            if self.encoding is not None:
+                object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
         except LookupError:
             raise DataError(f"`encoding` names an unknown encoding: {self.encoding!r}.") from None

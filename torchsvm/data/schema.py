@@ -9,9 +9,10 @@ from scipy import sparse
 
 from torchsvm.data.dataset import Matrix
 from torchsvm.data.errors import DataError, listing
+from torchsvm.data.options import MissingLabels, ReadOptions
 from torchsvm.data.spelling import Value
 
-VERSION = 1
+VERSION = 2  # version 1 lacks some fields, whose defaults give its behaviour
 Kind = Literal["number", "date", "category", "label", "ignored"]
 
 
@@ -27,6 +28,7 @@ class Column:
             The "label" and an "ignored" column give none.
         date_format: How the training file wrote the dates. It settles ambiguous ones later.
         note: Why the column is ignored, or what else the user should know.
+        unit: What the cells of a number are written in, such as "kg". Other units are refused.
     """
 
     name: str
@@ -37,13 +39,15 @@ class Column:
     categories: tuple[str, ...] = ()
     date_format: str = ""
     note: str = ""
+    unit: str = ""
 
     @property
     def width(self) -> int:
         return 1 if self.kind in ("number", "date") else len(self.categories)
 
     def describe(self) -> str:
-        parts = [f"{self.kind} ({self.date_format})" if self.date_format else self.kind]
+        written = self.date_format or self.unit
+        parts = [f"{self.kind} ({written})" if written else self.kind]
         if self.categories:
             parts.append(f"one-hot of {listing(self.categories, 6)}")
         if (self.shift, self.scale) != (0, 1):
@@ -64,6 +68,11 @@ class Schema:
         missing: The user's own words for a missing value.
         first_index: The LIBSVM index of the first feature.
         label_position: The column that held the labels, in an array that had them inside.
+        encoding: That of later text files that are not UTF-8.
+        missing_labels: As in `ReadOptions`, for later files.
+        input_width: The width of sparse input that is mostly empty columns, and otherwise 0.
+        used_columns: The columns of such input that give features, counting from 0. One more
+            feature holds the norm of all the others, so that distances stay as they were.
     """
 
     classes: list[Value]
@@ -76,6 +85,10 @@ class Schema:
     label_position: int | None = None
     shift: tuple[float, ...] = ()
     scale: tuple[float, ...] = ()
+    encoding: str = "utf-8"
+    missing_labels: MissingLabels = "keep"
+    input_width: int = 0
+    used_columns: tuple[int, ...] = ()
 
     @cached_property
     def inputs(self) -> list[Column]:
@@ -90,17 +103,20 @@ class Schema:
             for column in self.inputs
             for name in [f"{column.name}={value}" for value in column.categories] or [column.name]
         ]
+        if self.input_width:
+            return [*map(str, self.used_columns), "others"]
         return names or list(map(str, range(self.num_features)))
 
     def encode(self, table: Any) -> Matrix:
         """The float32 features of raw rows: a DataFrame, pyarrow Table, array or sparse matrix."""
         from torchsvm.data.chunk import in_memory
         from torchsvm.data.notation import Notation
-        from torchsvm.data.options import ReadOptions
         from torchsvm.data.transcriber import Transcriber
 
-        chunk = replace(in_memory(table), notation=Notation(ReadOptions(missing=self.missing)))
-        return Transcriber(self).batch(chunk, labels=False).x
+        chunk = in_memory(table, [column.name for column in self.inputs])
+        chunk = replace(chunk, notation=Notation(ReadOptions(missing=self.missing)))
+        (batch,) = Transcriber(self).batches([chunk], labels=False)
+        return batch.x
 
     def features(self, raw: Matrix) -> Matrix:
         """The float32 features of `raw`, which is used up.
@@ -109,6 +125,7 @@ class Schema:
         """
         source, category, fill, shift, scale = self.recipe
         if isinstance(raw, sparse.csr_array):
+            raw = self._without_unused(raw) if self.input_width else raw
             if len(scale):
                 raw.data /= scale[raw.indices]
             return raw.astype(np.float32, copy=False)
@@ -122,6 +139,20 @@ class Schema:
         if (scale != 1).any():
             raw /= scale.astype(raw.dtype)
         return np.ascontiguousarray(raw, np.float32)
+
+    def _without_unused(self, x: sparse.csr_array) -> sparse.csr_array:
+        """SciPy's own indexing would take memory for every column."""
+        rows = np.repeat(np.arange(x.shape[0]), np.diff(x.indptr))
+        places = self._used.searchsorted(x.indices)
+        is_used = self._used[places] == x.indices
+        others = np.sqrt(np.bincount(rows, np.square(x.data * ~is_used, dtype=float), x.shape[0]))
+        entries = x.data[is_used], (rows[is_used], places[is_used])
+        used = sparse.csr_array(entries, (x.shape[0], len(self.used_columns)))
+        return sparse.hstack([used, sparse.csr_array(others[:, None])], format="csr")
+
+    @cached_property
+    def _used(self) -> np.ndarray:
+        return np.array([*self.used_columns, self.input_width])  # the last is past every index
 
     @cached_property
     def recipe(self) -> tuple[np.ndarray, ...]:
@@ -137,6 +168,8 @@ class Schema:
     def describe(self, most: int = 60) -> str:
         """How the input was read, a line a column. Wide tables list only the unusual ones."""
         summary = f"{self.num_features:,} {'sparse ' * self.is_sparse}features"
+        if self.input_width:
+            summary += f" (the columns in use, of {self.input_width:,})"
         if not self.columns:
             scaled = "standardised" if self.shift else "each divided by its largest magnitude"
             summary += f", {scaled if self.scale else 'not scaled'}"
@@ -167,8 +200,10 @@ class Schema:
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Schema":
         values = _with_tuples(saved)
-        if (version := values.pop("version", None)) != VERSION:
-            raise DataError(f"The schema has version {version}; this torchsvm reads {VERSION}.")
+        if (version := values.pop("version", None)) not in range(1, VERSION + 1):
+            raise DataError(
+                f"The schema has version {version}; this torchsvm reads 1 to {VERSION}."
+            )
         try:
             columns = tuple(Column(**_with_tuples(column)) for column in saved.get("columns", ()))
             return cls(**{**values, "classes": list(saved["classes"]), "columns": columns})

@@ -1,6 +1,6 @@
 """Column statistics over a store's training rows, gathered in flat memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,20 @@ def _reduce(function: np.ufunc, x: np.ndarray) -> np.ndarray:
     return function.reduce(x)
 
 
-def largest_magnitudes(store: Store, rows: np.ndarray | None) -> np.ndarray:
-    """Of each column of a sparse store."""
-    peaks = np.zeros(store.width, np.float32)
+def used_columns(store: Store, rows: np.ndarray | None) -> np.ndarray:
+    """Those of a sparse store in which these rows have entries."""
+    is_used = np.zeros(store.width, bool)
     for x in _blocks(store, rows):
+        is_used[x.indices] = True
+    return np.flatnonzero(is_used)
+
+
+def largest_magnitudes(
+    store: Store, rows: np.ndarray | None, encode: Callable[[Any], Any], width: int
+) -> np.ndarray:
+    """Of each of the `width` features that `encode` makes of a sparse store."""
+    peaks = np.zeros(width, np.float32)
+    for x in map(encode, _blocks(store, rows)):
         np.maximum.at(peaks, x.indices, np.abs(x.data))
     return peaks
 

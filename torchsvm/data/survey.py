@@ -1,23 +1,25 @@
 """Reading a training table for the first time: deciding what each column is."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from torchsvm.data import cells
 from torchsvm.data.chunk import Chunk
+from torchsvm.data.errors import listing
+from torchsvm.data.identifiers import is_identifier
 from torchsvm.data.matching import Matcher
 from torchsvm.data.notation import is_number
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.schema import Column, Kind
+from torchsvm.data.units import find_unit, split_unit
 from torchsvm.data.vocabulary import MOST_VALUES, Vocabulary
 
 TOLD = "as the options say"
 FREE_TEXT = "an identifier or free text"
-_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|index)$|^id[\W_]|^unnamed: 0$)|[a-z]I[dD]$")
 
 
 class Survey:
@@ -38,7 +40,7 @@ class Survey:
             for i, name in enumerate(first.names)
         ]
         self.vocabularies = {column.name: Vocabulary() for column in self.columns}
-        self._undecided = set(range(len(self.columns))) - set(told)
+        self._undecided = {i for i, column in enumerate(self.columns) if column.kind == "number"}
         self._match = Matcher(self.columns, first.named)
 
     def read(self, chunk: Chunk) -> tuple[Chunk, np.ndarray]:
@@ -64,7 +66,7 @@ class Survey:
 
     def _convert(self, chunk: Chunk, column: Column, values: Any) -> np.ndarray | float:
         if column.kind == "number":
-            return cells.numbers(chunk, column.name, values)
+            return cells.numbers(chunk, column.name, values, column.unit)
         if column.kind == "date":
             return cells.dates(chunk, column.name, values, column.date_format)
         if column.kind == "category":
@@ -72,46 +74,45 @@ class Survey:
         return 0.0
 
     def _decide(self, chunk: Chunk, index: int, values: Any) -> Column | None:
-        name = self.columns[index].name
+        column, unit = self.columns[index], ""
+        name, is_told = column.name, column.note == TOLD
         if pa.types.is_nested(values.type) or "binary" in str(values.type):
-            return Column(name, "ignored", note=f"of type {values.type}")
+            return column if is_told else Column(name, "ignored", note=f"of type {values.type}")
         if cells.is_dated(values):
-            return Column(name, "date")
+            return column if is_told else Column(name, "date")
         if not cells.is_numeric(values):
             text = cells.as_text(chunk, name, values)
             if not (sample := cells.sample(chunk, text)):
                 return None
+            found = find_unit(sample)
+            if is_told:
+                return replace(column, unit=found or split_unit(sample[0])[1])
             if pa.types.is_dictionary(values.type):
                 return Column(name, "category")
-            if not _holds_numbers(sample):
-                written = cells.date_format(chunk, name, text)
-                return (
-                    Column(name, "date", date_format=written)
-                    if written
-                    else Column(name, "category")
-                )
-        numbers = cells.numbers(chunk, name, values)
+            if found != "" and (written := cells.date_format(chunk, name, text)):
+                return Column(name, "date", date_format=written)
+            if found is None:
+                return Column(name, "category")
+            if not (unit := found):
+                _check_mostly_numbers(chunk, name, text, sample)
+        numbers = cells.numbers(chunk, name, values, unit)
         if np.isnan(numbers).all():
             return None
-        may_count_rows = index == 0 and len(self.columns) > 3
-        if _is_identifier(name, numbers, may_count_rows):
+        if not (is_told or unit) and is_identifier(name, numbers, len(self.columns) <= 2):
             return Column(name, "ignored", note="an identifier")
-        return Column(name, "number")
+        return replace(column, unit=unit)
 
 
-def _holds_numbers(sample: list[str]) -> bool:
-    """Whether these distinct cells are numbers, but for a few strays that will be reported.
-
-    Mixed codes ("A/5 21171", "113803") and short scales ("1", "2", "3+") are categories.
-    """
-    numbers = [cell for cell in sample if is_number(cell)]
-    strays = len(sample) - len(numbers)
-    is_measured = len(numbers) >= 8 or any("." in cell or "," in cell for cell in numbers)
-    return not strays or (is_measured and strays < len(numbers) and strays <= 3 + len(sample) / 20)
-
-
-def _is_identifier(name: str, numbers: np.ndarray, may_count_rows: bool) -> bool:
-    if _IDENTIFIER.search(name):
-        is_whole = bool((numbers == np.round(numbers)).all())
-        return is_whole and len(np.unique(numbers)) > 0.9 * len(numbers)
-    return may_count_rows and len(numbers) >= 20 and bool((np.diff(numbers) == 1).all())
+def _check_mostly_numbers(chunk: Chunk, name: str, text: Any, sample: list[str]) -> None:
+    """A few words can fill most rows. Then the numbers are the odd cells, and are named."""
+    if not (words := [cell for cell in sample if not is_number(cell)]):
+        return
+    numbers = list(filter(is_number, sample))
+    has_word, has_number = (np.asarray(pc.is_in(text, pa.array(c))) for c in (words, numbers))
+    if has_word.sum() > has_number.sum() and len(sample) < cells.SAMPLE:
+        cause = (
+            f"most cells are words ({listing(words, 3)}), but some are numbers: "
+            f"{listing(numbers, 5)}. Correct them, or name the words in the option `missing`, "
+            "or put the column in `categorical` or `ignore`."
+        )
+        raise chunk.error(has_number.argmax(), name, cause)

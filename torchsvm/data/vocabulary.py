@@ -22,8 +22,6 @@ def find_classes(values: Sequence[Value], counts: Sequence[int], origin: str) ->
     if len(classes) == 1:
         raise DataError(f"{origin} has only one class, {classes[0]!r}. Training needs two or more.")
     words = [value for value in classes if isinstance(value, str)]
-    if len(words) < len(classes) and {word.upper() for word in words} & {"NA", "N/A", "NULL"}:
-        raise DataError(f"{origin} has missing labels: {listing(words)}. Remove those rows.")
     has_fractions = any(isinstance(value, float) for value in classes)
     few = _FEW_FRACTIONS if has_fractions else _FEW_CLASSES
     is_many = len(classes) > few or len(classes) == rows > 5

@@ -48,9 +48,10 @@ class Prediction(nn.Module):
 def trace(classifier: Classifier) -> onnx.GraphProto:
     """A graph from a matrix of raw values, with categories as indices, to the two score tables."""
     _check_size(classifier)
-    columns = classifier.schema.inputs if classifier.schema else []
+    schema = classifier.schema
+    width = (len(schema.inputs) or schema.input_width) if schema else 0
     dtype = torch.float64 if _is_far_from_origin(classifier) else torch.float32
-    example = torch.zeros(2, len(columns) or classifier.svm.in_features, dtype=dtype)
+    example = torch.zeros(2, width or classifier.svm.in_features, dtype=dtype)
     module = Prediction(classifier, dtype).eval().requires_grad_(False)
     try:
         with _silence():

@@ -1,4 +1,4 @@
-"""One module a format, each with `read(path, options, names)`, which yields chunks of rows."""
+"""One module a format, each with `read(path, request)`, which yields chunks of rows."""
 
 import lzma
 import re
@@ -6,6 +6,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -13,15 +14,24 @@ import pyarrow as pa
 
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError, listing
-from torchsvm.data.options import ReadOptions
-from torchsvm.data.readers.files import open_bytes
+from torchsvm.data.notation import Notation
+from torchsvm.data.readers.files import STDIN, as_file, open_bytes
+from torchsvm.data.readers.partitions import partitions
+from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.text import encoding_of
 
-_BY_MAGIC = {b"PAR1": "parquet", b"\x93NUMPY": "npy", b"PK\x03\x04": "npy", b"\0\0\x08": "idx"}
+_BY_MAGIC = {
+    rb"PAR1\x15": "parquet",  # with the byte that opens a page, since text can start with PAR1
+    rb"\x93NUMPY|PK\x03\x04.*\.npy": "npy",
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "workbook",
+    rb"\0\0\x08": "idx",
+}
 _BY_SUFFIX = {
     **dict.fromkeys((".csv", ".tsv"), "delimited"),
     **dict.fromkeys((".svm", ".libsvm", ".svmlight"), "libsvm"),
     **dict.fromkeys((".npy", ".npz"), "npy"),
     ".parquet": "parquet",
+    ".arff": "arff",
 }
 _LIBSVM_LINE = re.compile(
     r"^[ \t]*([^\s#]+[ \t]+)?(qid|\d+):[^\s:,;]+([ \t]+(\d+:|#)|\s*$)", re.MULTILINE
@@ -32,32 +42,46 @@ _DAMAGE = (
 )
 
 
-def read_chunks(
-    files: Sequence[Path], options: ReadOptions, names: Sequence[str] = ()
-) -> Iterator[Chunk]:
-    """The rows of all files, in order. `names` are columns that a table is expected to have."""
+def read_chunks(files: Sequence[Path], request: Request) -> Iterator[Chunk]:
+    """The rows of all files, in order."""
     is_empty = True
-    for path in files:
-        try:
-            reader = import_module(f"{__name__}.{_format(path, options.encoding)}")
-            for chunk in reader.read(path, options, names):
-                if chunk.x.shape[0]:
-                    names = chunk.names if is_empty and chunk.named else names
-                    is_empty = False
-                    yield chunk
-        except DataError:
-            raise
-        except _DAMAGE as error:
-            cause = getattr(error, "strerror", None) or error
-            raise DataError(f"{path} cannot be read: {cause}") from error
+    for path, partition in zip(files, partitions(files, request), strict=True):
+        for chunk in _read(path, replace(request, partition=partition)):
+            if chunk.x.shape[0]:
+                if is_empty and chunk.named:
+                    request = replace(request, names=[*chunk.names, *request.names])
+                is_empty = False
+                yield chunk
     if is_empty:
-        raise DataError(f"The input is empty: no rows in {listing(list(map(str, files)), 3)}.")
+        raise DataError(f"The input is empty: no rows in {listing(list(map(_name, files)), 3)}.")
+
+
+def _name(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)
+
+
+def _read(path: Path, request: Request) -> Iterator[Chunk]:
+    file, name = path, _name(path)
+    try:
+        with as_file(path) as file:
+            request = replace(request, encoding=(encoding := encoding_of(file, request)))
+            reader = import_module(f"{__name__}.{_format(file, encoding)}")
+            notation = Notation(request)
+            for chunk in reader.read(file, request):
+                yield replace(
+                    chunk, file=name, notation=chunk.notation if chunk.is_table else notation
+                )
+    except DataError as error:
+        raise DataError(str(error).replace(str(file), name)) from None
+    except _DAMAGE as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"{name} cannot be read: {cause}") from error
 
 
 def _format(path: Path, encoding: str) -> str:
     with open_bytes(path) as stream:
         head = stream.read(1 << 14)
-    known = [name for magic, name in _BY_MAGIC.items() if head.startswith(magic)]
+    known = [name for magic, name in _BY_MAGIC.items() if re.match(magic, head, re.DOTALL)]
     known += [_BY_SUFFIX[s] for s in reversed(Path(path.name.lower()).suffixes) if s in _BY_SUFFIX]
     if known:
         return known[0]

@@ -5,7 +5,7 @@ numbers, takes the others: those with rows to skip, fields over several lines, o
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,19 +17,25 @@ import pyarrow.csv
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError
 from torchsvm.data.notation import Notation
-from torchsvm.data.options import ReadOptions
-from torchsvm.data.readers.layout import Layout, Record, detect
+from torchsvm.data.readers.header import is_title
+from torchsvm.data.readers.layout import Dialect, Layout, Record, detect
+from torchsvm.data.readers.request import Request
 from torchsvm.data.readers.text import Block, count, parse_blocks, read_blocks
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
-def read(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Chunk]:
-    blocks = read_blocks(path, options.encoding, quoted=True)
+def read(path: Path, request: Request) -> Iterator[Chunk]:
+    return read_table(read_blocks(path, request, quoted=True), request)
+
+
+def read_table(
+    blocks: Iterator[Block], request: Request, dialect: Dialect | None = None
+) -> Iterator[Chunk]:
     if (first := next(blocks, None)) is None:
         return
-    notation = Notation(options)
-    layout = detect(first, options, names, notation)
+    notation = Notation(request)
+    layout = detect(first, request, notation, dialect)
     notation.point_may_group = layout.dialect.separator == ";"
     notation.settle_decimal(chain.from_iterable(layout.rows))
     conversion = _conversion(layout, notation)
@@ -38,7 +44,7 @@ def read(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Chu
         columns = _parse_regular(block, layout, conversion) or _parse_any(block, layout)
         return Chunk(
             pa.table(columns, layout.header or list(map(str, range(layout.width)))),
-            str(path),
+            str(block.path),
             lambda row: f"line {_records(block, layout)[row].line}",
             named=layout.header is not None,
             notation=notation,
@@ -55,11 +61,12 @@ def _conversion(layout: Layout, notation: Notation) -> Any:
     # Where a point may yet turn out to group thousands, pyarrow must not read one.
     number = "int64" if notation.point_may_group and not notation.decimal else "float64"
     types = {}
+    markers = notation.label_markers if notation.missing_labels == "keep" else notation.markers
     for position in range(layout.width):
-        cells = {row[position] for row in layout.rows}.difference(notation.markers)
+        cells = {row[position] for row in layout.rows}.difference(markers)
         types[str(position)] = number if cells and all(map(plain.fullmatch, cells)) else "string"
     return pyarrow.csv.ConvertOptions(
-        column_types=types, null_values=notation.markers, decimal_point=notation.decimal or "."
+        column_types=types, null_values=markers, decimal_point=notation.decimal or "."
     )
 
 
@@ -97,7 +104,8 @@ def _parse_regular(block: Block, layout: Layout, conversion: Any) -> list[Any] |
     empty_row = rb'^[ \t%s"]+$' % re.escape(dialect.separator.encode())
     if all(nulls) and re.search(empty_row, data, re.MULTILINE):
         return None
-    if layout.header and not nulls and pc.any(pc.equal(texts[0], layout.header[0])).as_py():
+    header = layout.written_header
+    if header and not nulls and pc.any(pc.equal(texts[-1], header[-1])).as_py():
         return None
     return table.columns
 
@@ -108,15 +116,28 @@ def _parse_any(block: Block, layout: Layout) -> list[Any]:
 
 
 def _records(block: Block, layout: Layout) -> list[Record]:
-    """The rows of data: not a repeated header, nor a closing row of totals."""
-    records = [record for record in layout.dialect.records(block) if record.cells != layout.header]
-    totals = [record for record in records if _TOTAL.fullmatch(record.cells[0])]
-    if totals and totals == records[-1:] and "" in totals[0].cells:
-        records.pop()
+    """The rows of data: not a repeated header, its titles, nor a section's closing totals."""
+    records: list[Record] = []
+
+    def drop_total() -> None:
+        totals = [record for record in records if _TOTAL.fullmatch(record.cells[0])]
+        if totals and totals == records[-1:] and "" in totals[0].cells:
+            records.pop()
+
+    for record in layout.dialect.records(block):
+        if record.cells not in (layout.header, layout.written_header):
+            records.append(record)
+            continue
+        while records and is_title(records[-1].cells, layout.width):
+            records.pop()
+        drop_total()
+    drop_total()
     for line, cells in records:
         if len(cells) < layout.width or any(cells[layout.width :]):
             raise DataError(
                 f"{block.path}, line {line}: expected {layout.width} fields separated by "
                 f"{layout.dialect.separator!r}, but found {len(cells)}."
+                + f" If {cells[0][:80]!r} is a title, remove it."
+                * is_title(cells, layout.width)
             )
     return records

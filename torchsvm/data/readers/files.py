@@ -6,10 +6,11 @@ import lzma
 import os
 import re
 import shutil
+import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO
 
@@ -19,9 +20,10 @@ from torchsvm.data.errors import DataError, listing
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
+STDIN = Path("-")
 _CODECS = {
     b"\x1f\x8b": "gzip",
-    **{b"BZh%d" % level: "bz2" for level in range(1, 10)},
+    **{b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)},
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\x04\x22\x4d\x18": "lz4",
 }
@@ -52,20 +54,26 @@ def labels_file(path: Path) -> Path | None:
     return next((path.with_name(c) for c in candidates if path.with_name(c).is_file()), None)
 
 
-def find_files(source: Source) -> list[Path]:
+def find_files(source: Source, allow_pipes: bool = False) -> list[Path]:
     """The data files of a file, folder, glob or list of these, with part 2 before part 10."""
     if not isinstance(source, str | os.PathLike):
         if not source:
             raise DataError("The input is empty: no files were named.")
-        return [path for part in source for path in find_files(part)]
+        return [path for part in source for path in find_files(part, allow_pipes)]
     given = Path(source).expanduser()
+    if os.fspath(source) in ("-", "/dev/stdin") and allow_pipes:
+        return [STDIN]
     if os.path.isfile(given):
-        return [given]
+        return [given.absolute() if given == STDIN else given]
     if is_folder := os.path.isdir(given):
         names = glob.glob("**", root_dir=given, recursive=True)
         found = [given / n for n in names if not any(map(_NOT_DATA.search, Path(n).parts))]
-    elif os.path.exists(given):
-        raise DataError(f"{source} is a pipe or a device. Save the data to a file first.")
+    elif given == STDIN or os.path.exists(given):
+        if allow_pipes and given.is_fifo():
+            return [given]
+        raise DataError(
+            f"{source} is a pipe or a device, and cannot be read twice. Save it to a file."
+        )
     else:
         found = list(map(Path, glob.glob(str(given), recursive=True)))
     labels = set(map(labels_file, found))
@@ -88,15 +96,29 @@ def _natural(path: Path) -> str:
 
 
 @contextmanager
+def as_file(path: Path) -> Iterator[Path]:
+    """The file itself, or a temporary copy of a pipe, which could be read only once."""
+    if path != STDIN and not path.is_fifo():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, path.name)
+        source = nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb")
+        with source as pipe, copy.open("wb") as file:
+            shutil.copyfileobj(pipe, file)
+        yield copy
+
+
+@contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The file's content, decompressed."""
     with ExitStack() as stack:
         stream: IO[bytes] = stack.enter_context(path.open("rb"))
-        magic = stream.read(6)
+        magic = stream.read(10)
         stream.seek(0)
-        if codec := _CODECS.get(magic[:2]) or _CODECS.get(magic[:4]):
+        if codec := _CODECS.get(magic[:2]) or _CODECS.get(magic[:4]) or _CODECS.get(magic):
             stream = stack.enter_context(io.BufferedReader(pa.input_stream(str(path), codec)))
-        elif magic == b"\xfd7zXZ\0":
+        elif magic.startswith(b"\xfd7zXZ\0"):
             stream = stack.enter_context(lzma.open(stream))
         elif magic.startswith(b"PK\x03\x04"):
             archive = stack.enter_context(zipfile.ZipFile(stream))

@@ -9,6 +9,12 @@ _MOST_TITLE_ROWS = 30
 _LABEL_HEADINGS = ("label", "target", "class")
 
 
+def is_title(row: list[str], width: int) -> bool:
+    """Whether the row is a few words where data would have `width` fields."""
+    is_padded = not row[-1] and 2 * sum(map(bool, row)) <= width
+    return (len(row) < width or is_padded) and not any(map(is_number, row))
+
+
 class FirstRows:
     """The first rows of a table whose data has `width` fields."""
 
@@ -17,7 +23,9 @@ class FirstRows:
         self._width = width
         self._is_missing = notation.is_missing
         body = [row for row in rows[len(rows) // 2 :] if len(row) == width]
-        body = [row for row in body if row != rows[0]] or body
+        # A later section repeats the header, which is above the first number, under its own title.
+        top = rows[: next((i for i, row in enumerate(rows) if any(map(is_number, row))), 0) or 1]
+        body = [row for row in body if row not in top and not is_title(row, width)] or body
         self._numeric = {
             position
             for position, cells in enumerate(zip(*body, strict=True))

@@ -1,6 +1,6 @@
 """IDX, the format of MNIST: `*-images-idx3-ubyte` beside `*-labels-idx1-ubyte`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError
-from torchsvm.data.options import ReadOptions
 from torchsvm.data.readers.arrays import StreamedArray, array_chunks
 from torchsvm.data.readers.files import labels_file, open_bytes
+from torchsvm.data.readers.request import Request
 
 MAGIC = b"\0\0\x08"
 
 
-def read(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Chunk]:
+def read(path: Path, request: Request) -> Iterator[Chunk]:
     with ExitStack() as stack:
         x, y = (
             file and _open_array(file, stack.enter_context(open_bytes(file)))

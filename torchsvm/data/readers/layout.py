@@ -4,17 +4,18 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchsvm.data.errors import DataError
-from torchsvm.data.notation import Notation
-from torchsvm.data.options import ReadOptions
+from torchsvm.data.notation import Notation, is_number
 from torchsvm.data.readers.header import FirstRows
+from torchsvm.data.readers.request import Request
 from torchsvm.data.readers.text import Block
 
+_MOST_COLUMNS = 1 << 20  # each costs kilobytes, however few the rows
 _SAMPLE_LINES = 100
 _SAMPLE_BYTES = 1 << 15
 _ODD_QUOTING = re.compile(r"""\\["']|(^|[,;\t| ])'|\t"|^"[^"\n]*\t""", re.MULTILINE)
@@ -62,13 +63,15 @@ class Layout(NamedTuple):
     width: int
     first_line: int  # of the data
     rows: list[list[str]]  # the first rows of data
+    written_header: list[str] | None = None
 
 
-def detect(block: Block, options: ReadOptions, names: Sequence[str], notation: Notation) -> Layout:
-    """`names` are columns that the table is expected to have, which give its header away."""
+def detect(block: Block, request: Request, notation: Notation, dialect: Dialect | None) -> Layout:
     lines = min(max(block.data.count(b"\n", 0, _SAMPLE_BYTES), 8), _SAMPLE_LINES)
     head = block.lines(0, lines)
-    dialect = _detect_dialect(head, options.separator)
+    if max(map(head.data.split(b"\n", 1)[0].count, b",;\t|")) >= _MOST_COLUMNS:
+        raise DataError(f"{block.path}: a table may have at most {_MOST_COLUMNS:,} columns.")
+    dialect = dialect or _detect_dialect(head, request.separator)
     records: list[Record] = []
     with suppress(DataError):  # the sample may end inside a quoted field
         for record in dialect.records(head):
@@ -81,22 +84,40 @@ def detect(block: Block, options: ReadOptions, names: Sequence[str], notation: N
     widths = Counter(len(cells) for _, cells in reversed(records[len(records) // 3 :]))
     width = widths.most_common(1)[0][0]
     first_rows = FirstRows([cells for _, cells in records], width, notation)
-    header, first = first_rows.split(options.header, names)
+    header, first = first_rows.split(request.header, request.names)
     rows = [cells for _, cells in records[first:] if len(cells) == width]
     first_line = records[first].line if first < len(records) else records[-1].line + 1
     if header is None:
         return Layout(dialect, None, width, first_line, rows)
-    line, cells = records[header]
-    cells = [cells[0].removeprefix("# "), *cells[1:]]  # numpy.savetxt marks its header so
+    line, written = records[header]
+    rows = [row for row in rows if row != written]
+    cells = [written[0].removeprefix("# "), *written[1:]]  # numpy.savetxt marks its header so
     if cells[0] == "#" and len(cells) > width:
         cells = cells[1:]
+    if len(cells) == width - 1 and _has_row_names(rows, b'"' in head.lines(line - 1, line).data):
+        cells = ["", *cells]
     if any(cells[width:]) or any(cell for row in rows for cell in row[len(cells) :]):
         raise DataError(
             f"{block.path}, line {line}: the header has {len(cells)} fields, "
             f"but line {first_line} and the rows after it have {width}."
         )
-    cells = [cell or f"Unnamed: {i}" for i, cell in enumerate([*cells, *[""] * width][:width])]
-    return Layout(dialect, cells, width, first_line, [row for row in rows if row != cells])
+    cells += [""] * (width - len(cells))
+    for position in (position for position in range(width) if not cells[position]):
+        name = f"Unnamed: {position}"
+        while name in cells:  # pandas has read and saved the file before
+            name += ".1"
+        cells[position] = name
+    return Layout(dialect, cells[:width], width, first_line, rows, written)
+
+
+def _has_row_names(rows: list[list[str]], is_header_quoted: bool) -> bool:
+    """R starts each row with a name or its number, and gives that column no heading."""
+    firsts = [row[0] for row in rows]
+    if len(set(firsts)) < len(firsts) or not any(row[-1] for row in rows):
+        return False
+    if not all(map(str.isdecimal, firsts)):
+        return not all(map(is_number, firsts))
+    return is_header_quoted or firsts == [str(row + 1) for row in range(len(rows))]
 
 
 def _detect_dialect(head: Block, separator: str | None) -> Dialect:

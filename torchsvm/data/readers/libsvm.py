@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from scipy import sparse
 
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError
-from torchsvm.data.options import ReadOptions
+from torchsvm.data.readers.request import Request
 from torchsvm.data.readers.text import Block, count, parse_blocks, read_blocks
 
 LARGEST_INDEX = 1 << 26
@@ -21,8 +21,8 @@ _EXPECTED = (
 )
 
 
-def read(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Chunk]:
-    return parse_blocks(_parse_or_explain, read_blocks(path, options.encoding))
+def read(path: Path, request: Request) -> Iterator[Chunk]:
+    return parse_blocks(_parse_or_explain, read_blocks(path, request))
 
 
 def _parse_or_explain(block: Block) -> Chunk:

@@ -1,7 +1,7 @@
 """NumPy's .npy and .npz, and SciPy's sparse .npz. Nothing is ever unpickled."""
 
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -11,16 +11,16 @@ from scipy import sparse
 
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError, listing
-from torchsvm.data.options import ReadOptions
 from torchsvm.data.readers.arrays import StreamedArray, array_chunks
 from torchsvm.data.readers.files import labels_file, open_bytes, open_seekable
+from torchsvm.data.readers.request import Request
 
 
-def read(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Chunk]:
+def read(path: Path, request: Request) -> Iterator[Chunk]:
     with ExitStack() as stack:
         stream = stack.enter_context(open_bytes(path))
         if stream.peek(2).startswith(b"PK"):  # type: ignore[attr-defined]
-            x, y = _open_archive(path, stack.enter_context(open_seekable(path)), options.target)
+            x, y = _open_archive(path, stack.enter_context(open_seekable(path)), request.target)
         else:
             x, y = _open_array(path, stream), None
         if y is None and (sibling := labels_file(path)):
@@ -47,7 +47,7 @@ def _open_archive(path: Path, stream: IO[bytes], target: str | int | None) -> tu
     archive = zipfile.ZipFile(stream)
     members = archive.namelist()
     if not all(member.endswith(".npy") for member in members):
-        raise DataError(f"{path} is a workbook or an archive of several files. Save it as CSV.")
+        raise DataError(f"{path} is an archive of several files. Unpack it.")
     if "format.npy" in members:
         stream.seek(0)
         matrix = sparse.csr_array(sparse.load_npz(stream))

@@ -2,9 +2,10 @@
 
 import codecs
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +14,11 @@ from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError
 from torchsvm.data.prefetch import map_ahead
 from torchsvm.data.readers.files import open_bytes
+from torchsvm.data.readers.request import Request
 
 BLOCK_BYTES = 1 << 22
+LONGEST_LINE = 1 << 25  # room for a million numbers; parsing takes ten times a line's size
+_LINE_END = re.compile(rb"[\r\n]")
 _FEW_LINES = 1000
 _MOST_THREADS = 8
 _LONGEST_FIELD_LINES = 10_000
@@ -47,20 +51,54 @@ def count(data: bytes, character: str) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(character)))
 
 
-def read_blocks(path: Path, encoding: str, quoted: bool = False) -> Iterator[Block]:
+def encoding_of(path: Path, request: Request) -> str:
+    """Training's encoding serves many files, so it must not garble those that are UTF-8."""
+    encoding = request.encoding or "utf-8"
+    if encoding == "utf-8" or (request.schema and request.schema.encoding != encoding):
+        return encoding
+    with open_bytes(path) as stream:
+        try:
+            texts = codecs.iterdecode(iter(lambda: stream.read(BLOCK_BYTES), b""), "utf-8")
+            # UTF-16 and ISO 2022 can be valid UTF-8, but for these control characters.
+            return encoding if any("\0" in text or "\x1b" in text for text in texts) else "utf-8"
+        except UnicodeDecodeError:
+            return encoding
+
+
+def _rest_of_line(stream: Any, room: int) -> bytes:
+    """Like `readline`, but a carriage return also ends a line. It stops once past `room`."""
+    line, end = bytearray(), None
+    while not end and len(line) <= room and (ahead := stream.peek(1)):
+        end = _LINE_END.search(ahead)
+        line += stream.read(end.end() if end else len(ahead))
+    if line.endswith(b"\r") and stream.peek(1).startswith(b"\n"):
+        line += stream.read(1)
+    return bytes(line)
+
+
+def read_blocks(path: Path, request: Request, quoted: bool = False) -> Iterator[Block]:
     """With `quoted`, a block does not end inside double quotes."""
+    encoding, keeps_marks = request.encoding, request.keeps_marks
     with open_bytes(path) as stream:
         if encoding != "utf-8":
             recoded = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8")
             stream = io.BufferedReader(recoded)
         line, size = 1, BLOCK_BYTES
         while data := stream.read(size):
-            parts = [data, stream.readline()]
+            room = LONGEST_LINE - (len(data) - 1 - max(map(data.rfind, b"\r\n")))
+            parts = [data, _rest_of_line(stream, room)]
             quotes = sum(count(part, '"') for part in parts if quoted and b'"' in part)
-            while quotes % 2 and parts[-1] and len(parts) < _LONGEST_FIELD_LINES:
-                parts.append(stream.readline())
+            while quotes % 2 and 0 < len(parts[-1]) <= room and len(parts) < _LONGEST_FIELD_LINES:
+                parts.append(_rest_of_line(stream, room := LONGEST_LINE))
                 quotes += parts[-1].count(b'"')
+            if len(parts[-1]) > room:
+                line += sum(count(part, "\n") for part in parts[:-1])
+                raise DataError(
+                    f"{path}, line {line}: a line may have at most {LONGEST_LINE >> 20} MB."
+                )
             data = b"".join(parts).removeprefix(codecs.BOM_UTF8)
+            if codecs.BOM_UTF8[0] in data and not keeps_marks:  # each joined file brings its own
+                data = data.replace(codecs.BOM_UTF8, b"")
             if b"\r" in data:
                 data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             yield Block(data if data.endswith(b"\n") else data + b"\n", path, line)
