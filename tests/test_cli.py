@@ -79,6 +79,18 @@ def test_with_class_weights_the_label_is_still_predicts(cli):
     assert (labels & (both.iloc[:, 2] < 0.5)).sum() > 20
 
 
+def test_reading_options_reach_test_and_predict(cli):
+    table(400, 0, ("caf\xe9", "b", "c")).to_csv("train.csv", index=False, encoding="cp1252")
+    cli(f"{FIT} --data.holdout 0 --data.encoding cp1252")
+    command = [sys.executable, "-X", "utf8", "-m", "torchsvm", "predict", "run", "-"]
+    piped = subprocess.check_output(command, input=Path("train.csv").read_bytes())
+    assert piped.decode() == cli("predict run train.csv")
+    rows = table(100, 1, ("b", "c", ""))
+    rows.to_csv("gaps.csv", index=False)
+    result = json.loads(cli("test run gaps.csv --missing_labels drop --json"))
+    assert result["rows"] == (rows["ring"] != "").sum()
+
+
 def test_without_a_test_file_folds_give_the_figure(cli):
     assert "on 400 rows, in 5 folds" in cli(FIT)
     assert metrics()["holdout_accuracy"] > 0.9

@@ -356,3 +356,14 @@ def test_the_network_takes_the_files_own_numbers(cli, backbone):
     for columns in (raw, raw[:, 1:]):
         assert np.unique(rows["ring"])[network(columns).argmax(1)].tolist() == expected
     assert np.mean(expected == rows["ring"]) > 0.7
+
+
+def test_the_network_takes_every_column_of_a_sparse_file(cli):
+    x, y = rings(200)
+    rows = zip(x, y, strict=True)
+    Path("wide.svm").write_text("".join(f"{c} 3:{a} 1100000:{b}\n" for (a, b), c in rows))
+    cli("fit --data.train wide.svm --data.holdout 0 --out run")
+    raw = torch.zeros(12, 1_100_000)
+    raw[:, [2, -1]] = torch.tensor(x[:12]).float()
+    labels = torchsvm.load_network("run")(raw).argmax(1).tolist()
+    assert list(map(str, labels)) == cli("predict run wide.svm").split()[1:13]
