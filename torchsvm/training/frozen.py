@@ -34,5 +34,5 @@ def fit_head(backbone: nn.Module, loader: Iterable[Any], **settings: Any) -> SVM
     device = next((parameter.device for parameter in backbone.parameters()), None)
     fitted = fit(checked, data, range(data.num_classes), device).classifier
     if checked.probability:  # otherwise the head's state stays its weights alone
-        fitted.svm.calibration = fitted.calibration
+        fitted.svm.add_module("calibration", fitted.calibration)
     return fitted.svm.to(device)

@@ -280,7 +280,7 @@ class SVMModule(LightningModule):
                 )
         if self.trainer.world_size > 1:
             calibration = Calibration(**self._from_rank_zero(calibration.arguments()))
-        self._calibration = model.calibration = calibration
+        vars(self)["_calibration"] = model.calibration = calibration  # as no submodule
         self._calibrated_at = self.global_step
 
     def _warn(self, message: str) -> None:
