@@ -7,7 +7,7 @@ from typing import Any
 
 from torchsvm.importing import import_quickly
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "LaplacianKernel": "nn.kernels",
