@@ -21,10 +21,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import torchsvm
 from torchsvm import SVC
 from torchsvm.data import ArrayDataset, collect
-from torchsvm.optim.expansion import ExpansionSolver
 from torchsvm.settings import Settings
+from torchsvm.solvers.exact.solver import ExpansionSolver
+from torchsvm.solvers.plan import make_plan
 from torchsvm.training.fitting import fit
-from torchsvm.training.plan import make_plan
 
 OTHER_BATCHES = (
     "copies of a row fall into other minibatches than one weighted row, so fits agree only to tol"

@@ -13,9 +13,9 @@ from sklearn.datasets import make_blobs
 from torch import nn
 
 import torchsvm
-from torchsvm.classifier import Classifier
 from torchsvm.data import read_training_data
 from torchsvm.export import export_onnx
+from torchsvm.model.fitted import Classifier
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.settings import Settings
 from torchsvm.training.fitting import fit

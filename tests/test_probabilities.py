@@ -16,7 +16,7 @@ import torchsvm
 from torchsvm import SVC
 from torchsvm.data import ArrayDataset
 from torchsvm.settings import Settings
-from torchsvm.training import plan
+from torchsvm.solvers import plan
 from torchsvm.training.fitting import fit
 
 MODELS = [

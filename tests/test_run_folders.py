@@ -17,10 +17,11 @@ from problems import rings
 from test_cli import BACKBONE, END_TO_END, FIT, cli, metrics, table  # noqa: F401
 
 import torchsvm
-from torchsvm import SVC, model_file
+from torchsvm import SVC
 from torchsvm.cli import tune
 from torchsvm.cli.job import Job
 from torchsvm.cli.run_folder import RunFolder
+from torchsvm.model import model_file
 from torchsvm.training.checkpoints import CHECKSUM, ROWS
 
 # ruff: noqa: F811

@@ -17,7 +17,8 @@ from sklearn import svm as libsvm
 import torchsvm
 from torchsvm.data import ArrayDataset
 from torchsvm.functional import hinge_losses
-from torchsvm.functional.products import (
+from torchsvm.functional.strategies import STRATEGIES
+from torchsvm.linalg import (
     full_precision,
     has_integer_product,
     large_empty,
@@ -25,18 +26,17 @@ from torchsvm.functional.products import (
     sparse_product,
     times,
 )
-from torchsvm.functional.strategies import STRATEGIES
-from torchsvm.nn.scorer import Scorer
 from torchsvm.nn.svm import SVM, KernelBasis
-from torchsvm.nn.tiles import kernel_tiles
-from torchsvm.optim import training_rows
-from torchsvm.optim.batch_step import momentum_step
-from torchsvm.optim.byte_tiles import byte_tiles
-from torchsvm.optim.duals import Duals
-from torchsvm.optim.expansion import ExpansionSolver
-from torchsvm.optim.objective import Objective
-from torchsvm.optim.splitting import damped_inverse, splitting_step
-from torchsvm.training.transfer import ResidentDataset
+from torchsvm.solvers.exact import training_rows
+from torchsvm.solvers.exact.batch_step import momentum_step
+from torchsvm.solvers.exact.problems import Duals
+from torchsvm.solvers.exact.solver import ExpansionSolver
+from torchsvm.solvers.exact.splitting import damped_inverse, splitting_step
+from torchsvm.solvers.transfer import ResidentDataset
+from torchsvm.tasks.objective import Objective
+from torchsvm.tiles.dense import kernel_tiles
+from torchsvm.tiles.eight_bit import byte_tiles
+from torchsvm.tiles.scorer import Scorer
 
 KERNELS = [
     torchsvm.RBFKernel(0.05),
@@ -157,7 +157,7 @@ def test_rounding_is_undone_where_it_shows_and_resumes_exactly(C, gamma, shows, 
 @needs_integers
 def test_saturating_integer_products_are_not_used():
     code = (
-        "import torch; from torchsvm.functional.products import has_integer_product; "
+        "import torch; from torchsvm.linalg import has_integer_product; "
         "assert not has_integer_product(torch.device('cpu'))"
     )
     capped = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
@@ -230,8 +230,8 @@ def test_no_stray_tensor_in_the_module():
 def test_no_stray_tensor_in_the_solvers(options):
     """A tensor made without the module's device would land on the meta device, and fail."""
     from torchsvm.settings import Settings
-    from torchsvm.training import solvers
-    from torchsvm.training.plan import make_plan
+    from torchsvm.solvers import building as solvers
+    from torchsvm.solvers.plan import make_plan
 
     x, y = overlapping()
     data, settings = ArrayDataset(x, y, 3), Settings(**options)

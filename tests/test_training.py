@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchsvm
 from torchsvm import SVMDataModule, SVMModule
 from torchsvm.cli import main
-from torchsvm.training import plan
+from torchsvm.solvers import plan
 from torchsvm.training.quiet import QUIET_TRAINER
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsvm.classifier import Classifier
+from torchsvm.model.fitted import Classifier
 from torchsvm.nn.svm import SVM, KernelBasis
 
 try:

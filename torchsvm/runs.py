@@ -8,12 +8,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from torchsvm import model_file
-from torchsvm.classifier import Classifier
-from torchsvm.encoding import RawRows
 from torchsvm.files import blaming
+from torchsvm.model import model_file
+from torchsvm.model.encoding import RawRows
+from torchsvm.model.fitted import Classifier
+from torchsvm.model.run_files import CONFIG, has_run_config
 from torchsvm.nn.backbones import extract
-from torchsvm.run_files import CONFIG, has_run_config
 
 BACKBONE_ROWS = 256
 BACKBONE = "backbone."  # before the names of its tensors

@@ -9,14 +9,14 @@ from unittest import mock
 import pytest
 
 from torchsvm.data import DataError, loading, read_training_data
-from torchsvm.data.store import StoreWriter
+from torchsvm.data.store.files import StoreWriter
 
 TEXT = "x,label\n1,a\n2,b\n3,a\n4,b\n"
 # Prints once for each parse, and does `{then}` with the rows written but the store unfinished.
 CHILD = """
 import os, sys, time
 from torchsvm.data import read_training_data
-from torchsvm.data.store import StoreWriter
+from torchsvm.data.store.files import StoreWriter
 finish = StoreWriter.finish
 def interrupted(*arguments, **notes):
     print("parsed", flush=True)

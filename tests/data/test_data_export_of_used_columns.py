@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from torchsvm.data import Schema
-from torchsvm.encoding import Encoding
+from torchsvm.model.encoding import Encoding
 
 
 def test_the_torch_encoding_keeps_the_columns_in_use():

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from torchsvm.cli.config import NetworkSettings
 from torchsvm.data import Dataset
-from torchsvm.functional.products import dense_like
+from torchsvm.linalg import dense_like
 from torchsvm.nn.backbones import extract
 from torchsvm.nn.features import NystromFeatures, RandomFourierFeatures
 from torchsvm.nn.head import SVMHead

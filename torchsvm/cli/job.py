@@ -17,7 +17,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from torchsvm.classifier import Classifier
 from torchsvm.cli import end_to_end, processes, say, sources
 from torchsvm.cli.config import DataSettings, NetworkSettings, dump, refuse_other_model
 from torchsvm.cli.run_folder import Record, RunFolder
@@ -25,10 +24,11 @@ from torchsvm.data import Dataset
 from torchsvm.data.collect import class_indices
 from torchsvm.data.errors import listing
 from torchsvm.data.spelling import Lookup
-from torchsvm.evaluation import beats_guessing, confusion, report
+from torchsvm.model.fitted import Classifier
 from torchsvm.nn.backbones import extract
 from torchsvm.runs import open_model, pack_run, shaped, through
 from torchsvm.settings import Settings
+from torchsvm.tasks.confusion import beats_guessing, confusion, report
 from torchsvm.training import fitting
 from torchsvm.training.checkpoints import (
     DATA_CHANGED,

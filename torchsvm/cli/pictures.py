@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from torchsvm import plots
-from torchsvm.classifier import Classifier
 from torchsvm.data import Dataset
+from torchsvm.model.fitted import Classifier
 
 DRAWN_ROWS = 3000
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torchsvm import model_file, run_files
 from torchsvm.files import blaming, holding, write_atomically
+from torchsvm.model import model_file, run_files
 from torchsvm.runs import SEPARATE_BACKBONE
 
 PICTURES = ("confusion-matrix", "training-curves", "search", "decision-regions")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torchsvm.cli import COMMANDS
 
 if TYPE_CHECKING:
-    from torchsvm.classifier import Classifier
+    from torchsvm.model.fitted import Classifier
 
 FILE_OPTIONS = {
     "target": "the label column, if it is not named as in training",

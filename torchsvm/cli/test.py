@@ -12,7 +12,7 @@ def run(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     classifier, batches = open_run(options, labels=True)
 
-    from torchsvm.evaluation import confusion, report, table
+    from torchsvm.tasks.confusion import confusion, report, table
 
     classes = classifier.classes
     result = report(confusion(classifier.predict, batches, len(classes)), classes)

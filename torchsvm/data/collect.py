@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from torchsvm.data.cache import writing_to
 from torchsvm.data.dataset import ArrayDataset
 from torchsvm.data.errors import DataError
+from torchsvm.data.store.cache import writing_to
 
 IN_MEMORY_BYTES = 1 << 28
 

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from torchsvm.data.cache import cached_store
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.dataset import Batch, Dataset
 from torchsvm.data.errors import DataError
-from torchsvm.data.holdout import holdout_counts, split
-from torchsvm.data.ingest import ingest
-from torchsvm.data.learning import Scale, learn
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.readers import read_chunks
 from torchsvm.data.readers.files import Source, find_files
 from torchsvm.data.readers.request import Request
 from torchsvm.data.schema import Schema
 from torchsvm.data.spelling import Lookup
-from torchsvm.data.store import StoreWriter
-from torchsvm.data.stored import StoredDataset
-from torchsvm.data.transcriber import Transcriber
+from torchsvm.data.store.cache import cached_store
+from torchsvm.data.store.dataset import StoredDataset
+from torchsvm.data.store.files import StoreWriter
+from torchsvm.data.store.holdout import holdout_counts, split
+from torchsvm.data.table.encoder import Transcriber
+from torchsvm.data.table.ingest import ingest
+from torchsvm.data.table.schema_fitting import Scale, learn
 
 
 def read_training_data(

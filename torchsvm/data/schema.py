@@ -111,7 +111,7 @@ class Schema:
         """The float32 features of raw rows: a DataFrame, pyarrow Table, array or sparse matrix."""
         from torchsvm.data.chunk import in_memory
         from torchsvm.data.notation import Notation
-        from torchsvm.data.transcriber import Transcriber
+        from torchsvm.data.table.encoder import Transcriber
 
         chunk = in_memory(table, [column.name for column in self.inputs])
         chunk = replace(chunk, notation=Notation(ReadOptions(missing=self.missing)))

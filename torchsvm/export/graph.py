@@ -12,11 +12,11 @@ import onnx
 from onnx import TensorProto, compose, helper, numpy_helper
 
 from torchsvm import __version__
-from torchsvm.classifier import Classifier
 from torchsvm.data.schema import Column
 from torchsvm.data.spelling import Lookup
 from torchsvm.export.tracing import OPSET, trace
 from torchsvm.files import write_atomically
+from torchsvm.model.fitted import Classifier
 
 OUTPUTS = ("label", "scores", "probabilities")
 INNER = "torchsvm/"  # keeps the graph's own names apart from a table's

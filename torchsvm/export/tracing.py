@@ -13,8 +13,8 @@ import onnxscript.optimizer
 import torch
 from torch import Tensor, nn
 
-from torchsvm.classifier import Classifier
-from torchsvm.encoding import Encoding
+from torchsvm.model.encoding import Encoding
+from torchsvm.model.fitted import Classifier
 from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import KernelBasis

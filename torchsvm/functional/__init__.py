@@ -1,6 +1,6 @@
 """The maths as pure functions."""
 
-from torchsvm.functional.criterion import hinge_loss
+from torchsvm.functional.batch_loss import hinge_loss
 from torchsvm.functional.kernels import (
     laplacian_kernel,
     linear_kernel,
@@ -8,7 +8,7 @@ from torchsvm.functional.kernels import (
     rbf_kernel,
     sigmoid_kernel,
 )
-from torchsvm.functional.losses import hinge_losses
+from torchsvm.functional.row_losses import hinge_losses
 from torchsvm.functional.smooth_hinge import smooth_hinge_losses
 from torchsvm.functional.strategies import class_pairs, vote
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
-from torchsvm.functional.precision import at_least_float32
+from torchsvm.precision import at_least_float32
 
 SMOOTH_MARGIN = 8.0
 SHARPNESS = 16.0  # margin / temperature

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchsvm.functional.losses import count_classes
+from torchsvm.functional.row_losses import count_classes
 from torchsvm.functional.strategies import Strategy, class_pairs
 
 

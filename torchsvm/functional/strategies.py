@@ -5,7 +5,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from torchsvm.functional.precision import at_least_float32
+from torchsvm.precision import at_least_float32
 
 Strategy = Literal["ova", "ovo", "crammer_singer", "weston_watkins"]
 Ties = Literal["defeats", "first", "margins"]

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchsvm.functional.precision import at_least_float32
 from torchsvm.functional.strategies import own_leads, pair_columns, rival_sides
 from torchsvm.nn.logistic import fit_classes, fit_pairs
-from torchsvm.nn.notes import read_notes
+from torchsvm.nn.score_tags import read_notes
+from torchsvm.precision import at_least_float32
 
 LEAD = 1e-4  # in log probability, of the predicted class over any other
 FIT_VALUES = 1 << 20  # scores that a fit looks at; more would not change it

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from torchsvm.functional.precision import at_least_float32, without_autocast
 from torchsvm.nn.kernels import Device, Gamma, GammaKernel, LaplacianKernel, RBFKernel
 from torchsvm.nn.moments import RunningMoments, discount_drift
+from torchsvm.precision import at_least_float32, without_autocast
 
 LANDMARK_STEP = 0.2
 # A kernel's features have unit length, far shorter than a hidden layer's. These gains let a head

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor, nn
 
-from torchsvm.functional.losses import check_strategy
-from torchsvm.functional.precision import at_least_float32
+from torchsvm.functional.row_losses import check_strategy
 from torchsvm.functional.strategies import Strategy, Ties, class_pairs, vote
 from torchsvm.nn.features import FeatureMap, check_width
 from torchsvm.nn.kernels import Device
-from torchsvm.nn.notes import leave_notes
+from torchsvm.nn.score_tags import leave_notes
+from torchsvm.precision import at_least_float32
 
 MAX_PAIR_BYTES = 2**30
 

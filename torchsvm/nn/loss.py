@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from torchsvm.functional.criterion import Reduction, check_options, hinge_loss, resolve_strategy
+from torchsvm.functional.batch_loss import Reduction, check_options, hinge_loss, resolve_strategy
 from torchsvm.functional.strategies import Strategy
-from torchsvm.nn.notes import read_notes
+from torchsvm.nn.score_tags import read_notes
 
 
 class HingeLoss(nn.Module):

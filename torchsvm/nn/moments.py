@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from torchsvm.functional.precision import at_least_float32
 from torchsvm.nn.kernels import Device, GammaKernel
+from torchsvm.precision import at_least_float32
 
 # A young backbone's output can double in two steps. At BatchNorm's 0.1 it outruns the landmarks.
 MOMENTUM = 0.3

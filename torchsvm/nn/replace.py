@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchsvm.nn.head import SVMHead
-from torchsvm.nn.notes import reshape_with_notes
 from torchsvm.nn.probes import pools_output
+from torchsvm.nn.score_tags import reshape_with_notes
 
 CLASSIFIER_NAMES = frozenset(
     {"classifier", "classification_head", "fc", "head", "heads", "last_linear", "score"}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.functional.kernels import is_far, rbf_kernel_by_differences, typical_row
-from torchsvm.functional.products import Rows, scipy_rows, tensor_like, times
 from torchsvm.functional.strategies import Strategy, Ties, class_pairs, pair_columns
+from torchsvm.linalg import Rows, scipy_rows, tensor_like, times
 from torchsvm.nn.features import check_width
 from torchsvm.nn.head import class_scores
 from torchsvm.nn.kernels import RBFKernel

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.nn.loss import HingeLoss
-from torchsvm.nn.notes import reshape_with_notes
 from torchsvm.nn.probes import shifts_labels
+from torchsvm.nn.score_tags import reshape_with_notes
 
 _SHIFTS_BY_MODEL: WeakKeyDictionary[nn.Module, bool | None] = WeakKeyDictionary()
 

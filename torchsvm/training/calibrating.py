@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsvm.classifier import Classifier
 from torchsvm.data import ArrayDataset, Dataset
 from torchsvm.data.sampling import fold_numbers, stratified_sample
 from torchsvm.functional.strategies import own_leads
+from torchsvm.model.fitted import Classifier
 from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.svm import SVM
 

@@ -8,8 +8,8 @@ import torch
 
 from torchsvm.data import ArrayDataset, Dataset
 from torchsvm.data.sampling import fold_numbers
-from torchsvm.optim.expansion import ExpansionSolver
 from torchsvm.settings import Settings
+from torchsvm.solvers.exact.solver import ExpansionSolver
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.module import SVMModule
 from torchsvm.training.quiet import fit_quietly

@@ -12,21 +12,21 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from torchsvm.classifier import Classifier
 from torchsvm.data import Batch, Dataset, shuffled_batches
 from torchsvm.data.collect import class_indices, collect, split_batch
-from torchsvm.functional.products import full_precision
-from torchsvm.model_file import pack, unpack
+from torchsvm.linalg import full_precision
+from torchsvm.model.fitted import Classifier
+from torchsvm.model.model_file import pack, unpack
 from torchsvm.nn.calibration import Calibration
-from torchsvm.optim.expansion import ExpansionSolver
-from torchsvm.optim.primal import PrimalSolver
 from torchsvm.settings import Settings
-from torchsvm.training import solvers
+from torchsvm.solvers import building as solvers
+from torchsvm.solvers.exact.solver import ExpansionSolver
+from torchsvm.solvers.plan import Plan, make_plan
+from torchsvm.solvers.sgd.solver import PrimalSolver
+from torchsvm.solvers.transfer import resident_if_it_fits, to_device
 from torchsvm.training.calibrating import BRIEF, THOROUGH, Unseen, calibrate_by_trials
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.optimizer import SolverOptimizer
-from torchsvm.training.plan import Plan, make_plan
-from torchsvm.training.transfer import resident_if_it_fits, to_device
 
 TRIAL_BYTES = 1 << 28
 TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE = 50_000, 32  # from here on, more rows hardly change the scores

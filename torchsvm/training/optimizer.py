@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchsvm.optim.expansion import ExpansionSolver
-from torchsvm.optim.primal import PrimalSolver
+from torchsvm.solvers.exact.solver import ExpansionSolver
+from torchsvm.solvers.sgd.solver import PrimalSolver
 
 VERSION = 1
 

@@ -10,11 +10,11 @@ import torch
 from tqdm import tqdm
 
 from torchsvm.data import Dataset
-from torchsvm.optim.expansion import ExpansionSolver
 from torchsvm.settings import Settings
+from torchsvm.solvers.building import class_weights
+from torchsvm.solvers.exact.solver import ExpansionSolver
+from torchsvm.solvers.plan import make_kernel
 from torchsvm.training.fitting import Device, fit, folds
-from torchsvm.training.plan import make_kernel
-from torchsvm.training.solvers import class_weights
 
 DEFAULT_C = (0.1, 1.0, 10.0, 100.0, 1000.0)
 DEFAULT_GAMMA_FACTORS = (1 / 16, 1 / 4, 1.0, 4.0, 16.0)  # of the data's own scale

@@ -1,0 +1,1 @@
+"""Parsed rows on disk, read through memory maps."""

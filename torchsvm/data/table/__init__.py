@@ -1,0 +1,1 @@
+"""From a table's cells to features: what each column is, and how it is encoded."""

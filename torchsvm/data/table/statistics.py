@@ -1,0 +1,72 @@
+"""Column statistics over a store's training rows, gathered in flat memory."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from torchsvm.data.dataset import CACHED_VALUES
+from torchsvm.data.store.files import Store
+
+_FOLD = 32
+
+
+def _blocks(store: Store, rows: np.ndarray | None) -> Iterator[Any]:
+    total = len(store if rows is None else rows)
+    step = _FOLD * max(CACHED_VALUES * len(store) // max(_FOLD * store.entries, 1), 1)
+    for start in range(0, total, step):
+        stop = min(start + step, total)
+        yield store.take(np.arange(start, stop) if rows is None else rows[start:stop])
+
+
+def _reduce(function: np.ufunc, x: np.ndarray) -> np.ndarray:
+    """Down each column. Narrow rows are first laid side by side, which NumPy does far faster."""
+    if len(x) % _FOLD == 0:
+        x = function.reduce(x.reshape(-1, _FOLD * x.shape[1])).reshape(_FOLD, -1)
+    return function.reduce(x)
+
+
+def used_columns(store: Store, rows: np.ndarray | None) -> np.ndarray:
+    """Those of a sparse store in which these rows have entries."""
+    is_used = np.zeros(store.width, bool)
+    for x in _blocks(store, rows):
+        is_used[x.indices] = True
+    return np.flatnonzero(is_used)
+
+
+def largest_magnitudes(
+    store: Store, rows: np.ndarray | None, encode: Callable[[Any], Any], width: int
+) -> np.ndarray:
+    """Of each of the `width` features that `encode` makes of a sparse store."""
+    peaks = np.zeros(width, np.float32)
+    for x in map(encode, _blocks(store, rows)):
+        np.maximum.at(peaks, x.indices, np.abs(x.data))
+    return peaks
+
+
+class Statistics:
+    """Of each column of a dense store. `sizes` has the number of codes of each coded column.
+
+    `variance` is that of the column once its missing values are filled with the `mean`.
+    """
+
+    def __init__(self, store: Store, rows: np.ndarray | None, sizes: dict[int, int]) -> None:
+        self.rows = len(store if rows is None else rows)
+        self.missing = np.zeros(store.width, np.int64)
+        self.low, self.high = np.full((2, store.width), np.nan)
+        self.code_counts = {slot: np.zeros(size, np.int64) for slot, size in sizes.items()}
+        total, squares = np.zeros((2, store.width))
+        for x in _blocks(store, rows):
+            self.low = np.fmin(self.low, _reduce(np.fmin, x))
+            self.high = np.fmax(self.high, _reduce(np.fmax, x))
+            for slot, counts in self.code_counts.items():
+                counts += np.bincount(x[x[:, slot] >= 0, slot].astype(int), minlength=len(counts))
+            if (is_missing := np.isnan(x)).any():
+                self.missing += is_missing.sum(axis=0)
+                x[is_missing] = 0
+            x = x.astype(np.float64)
+            total += _reduce(np.add, x)
+            squares += _reduce(np.add, np.square(x, out=x))
+        self.mean = total / np.maximum(self.rows - self.missing, 1)
+        spread = np.maximum(squares - total * self.mean, 0) / self.rows
+        self.variance = np.where(self.low < self.high, spread, 0.0)

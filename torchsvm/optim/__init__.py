@@ -1,1 +1,0 @@
-"""Minibatch steps on the hinge objective, with nothing to tune."""

@@ -1,0 +1,1 @@
+"""Minibatch steps on a task's objective, with nothing to tune."""

@@ -1,0 +1,53 @@
+"""One step of the dual solver: move a minibatch's coefficients, all others held fixed.
+
+A single projected gradient step would be tiny, because kernel matrices have a few huge
+eigenvalues. So a step is many of them, with momentum, on the batch's own Gram matrix. Where even
+that would take too many, the matrix is factorised instead.
+"""
+
+import math
+
+from torch import Tensor
+
+from torchsvm.linalg import affine
+from torchsvm.solvers.exact.problems import Duals
+from torchsvm.solvers.exact.splitting import splitting_step
+
+LEAST_ITERATIONS, ITERATIONS_PER_ROOT = 8, 6.0  # root of the batch's condition number
+# What `splitting_step` costs, in iterations of ours. Joint strategies pay mostly for projecting.
+MOST_ITERATIONS, MOST_JOINT_ITERATIONS = 200, 25
+CURVATURE_SHARE = 0.8  # momentum is stable down to three quarters of the true curvature
+MOST_DAMPING = 4  # in diagonals; tiny coefficients would otherwise hold a step back
+
+
+def batch_step(
+    batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: float, is_convex: bool
+) -> Tensor:
+    """New coefficients for `batch`. It uses up `gram`. See `splitting_step` for `slack`."""
+    slope = batch.target - batch.scores - bias
+    # By Gershgorin's theorem, the diagonal matrix of these sums is at least `gram`.
+    curvature = gram.abs().sum(2)[:, None].mul_(CURVATURE_SHARE)
+    # No direction matters that is flatter than `rho`, and the flattest is under the diagonal.
+    diagonal = gram.diagonal(dim1=1, dim2=2).abs().mean()
+    flattest = rho.minimum(diagonal)
+    condition = float((curvature / flattest).mean())
+    iterations = LEAST_ITERATIONS + ITERATIONS_PER_ROOT * math.sqrt(condition)
+    affordable = MOST_JOINT_ITERATIONS if batch.sums_to_zero else MOST_ITERATIONS
+    if not math.isfinite(iterations) or (is_convex and iterations > affordable):
+        return splitting_step(batch, gram, slope, rho.minimum(MOST_DAMPING * diagonal), slack)
+    curvature = curvature.maximum(rho / 100)
+    return momentum_step(batch, gram, slope, curvature, int(min(iterations, affordable)))
+
+
+def momentum_step(
+    batch: Duals, gram: Tensor, slope: Tensor, curvature: Tensor, iterations: int
+) -> Tensor:
+    """Nesterov's accelerated projected gradient, with a step size for each row."""
+    descend = gram.div_(-curvature)
+    descend.diagonal(dim1=1, dim2=2).add_(1)
+    coef = ahead = batch.coef
+    offset = coef + slope / curvature - coef @ descend
+    for done in range(iterations):
+        last, coef = coef, batch.project(affine(ahead, descend, offset), curvature)
+        ahead = last.lerp(coef, 1 + done / (done + 1))
+    return coef

@@ -1,0 +1,42 @@
+"""Bringing coefficients back inside their bounds without jolting the scores.
+
+On a badly conditioned kernel, even a tiny change in one coefficient moves every score, so
+`splitting_step` leaves some just outside. Here the rows on the margin make up for the change.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchsvm.linalg import product
+from torchsvm.solvers.exact.pass_kernel import PassKernel
+from torchsvm.solvers.exact.problems import Duals, positions, take
+from torchsvm.solvers.exact.splitting import damped_inverse
+
+ROUNDS = 8  # each can push further rows against their bounds, which the next makes up for
+
+
+def feasible_neighbours(
+    duals: Duals, move: Tensor, kernel: PassKernel, rho: Tensor, stiffness: Tensor
+) -> Iterator[Duals]:
+    """Duals inside their bounds, with scores ever closer to those of `duals`."""
+    bounds = replace(duals, ridge=None)
+    everywhere = torch.arange(move.shape[2], device=move.device).expand(len(move), -1)
+    aim = duals.coef + move
+    coef = torch.where((aim <= duals.lower) | (aim >= duals.upper), aim, duals.coef)
+    for _ in range(ROUNDS):
+        coef = bounds.project(coef, rho)
+        change = coef - duals.coef
+        shift = kernel.effect(change, everywhere)
+        yield replace(duals, coef=coef, scores=duals.scores + shift)
+        shift += stiffness * change.sum(2, keepdim=True)
+        is_free, coef = (coef > duals.lower) & (coef < duals.upper), coef.clone()
+        for column in range(coef.shape[1]):
+            one = slice(column, column + 1)
+            rows = positions(is_free[:, column], at_least=1)
+            mask = take(is_free[:, one], rows)
+            gram = kernel.gram(rows).add_(stiffness) * mask * mask.mT
+            amends = product(take(shift[:, one], rows) * mask, damped_inverse(gram, rho)[0])
+            coef[:, one].scatter_add_(2, rows[:, None], -amends)

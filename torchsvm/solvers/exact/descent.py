@@ -1,0 +1,378 @@
+"""Minibatch descent on a stack of dual problems.
+
+Training runs in passes. A pass scores the rows, screens out those far from the margin, and steps
+on minibatches of the rest until they are settled. Early passes see a growing sample of the rows,
+so that most rows are screened by a good model before they ever cost a step. It ends when a fresh
+look at the screened rows finds nothing left to settle.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsvm.solvers.exact import leave_one_out
+from torchsvm.solvers.exact.batch_choice import choose_batch, first_batch_size, larger_batch_size
+from torchsvm.solvers.exact.batch_step import batch_step
+from torchsvm.solvers.exact.bounds import feasible_neighbours
+from torchsvm.solvers.exact.pass_kernel import PassKernel
+from torchsvm.solvers.exact.problems import Duals, positions, put, take, total
+from torchsvm.solvers.exact.splitting import OUTLYING, is_nearly_definite
+from torchsvm.tiles.dense import Tiles
+
+GROWTH = 4  # of the sample, from pass to pass
+SAMPLE_TOLERANCE = 0.3  # good enough to screen by
+SCREEN = 0.3  # rows this close to the margin stay in a pass
+RECHECK_SLACK = 1.25  # on the tolerance, so that a few stragglers do not cost another pass
+THOROUGH_BELOW = 0.02  # a tolerance for which every screened row is looked at again
+DAMPING = 2.0  # rho, in units of one over the typical coefficient
+BIAS_STIFFNESS = 0.02, 0.07  # shares of rho and of the kernel's size
+STIFF_ROWS = 192  # batches of fewer rows get a stiffer bias
+IMBALANCE_COST = 0.075  # what a nonzero sum of coefficients counts for in the error
+USUAL_DEVIATION = 0.25  # of the scores in a pass; with less, the tolerance falls as its square
+LEAST_SPREAD = 0.01  # there the default tolerance has become LIBSVM's
+PATIENCE = 12  # epochs of a pass, after which its batches double
+MAX_EPOCHS = 200
+RESCORE_ROWS = 2048
+FEW_ROWS = 500  # in a class; a quarter of them makes a model much like the final one
+COMPARED_ROWS = 64  # the same in both passes, so that their noise cancels
+STEP_WORK = 3e6  # a step's fixed cost, in kernel values
+
+
+@dataclass(frozen=True)
+class Controls:
+    """How to descend. `spare_work` may go into a closer solution than `tolerance` asks for."""
+
+    has_bias: bool
+    tolerance: float
+    batch_size: int | None
+    seed: int
+    spare_work: float
+
+
+class DualDescent:
+    """Solves `duals`, whose rows are ``embedded[rows]`` in random order.
+
+    The bias is the multiplier of ``sum(coef) = 0``, found by the method of multipliers.
+
+    Attributes:
+        unfinished: The problems that are not yet known to be solved.
+        open: Those of them that are still being stepped on in this pass.
+        active: The rows of each open problem that are in this pass.
+        near: Their part of `duals`, copied out so that steps work on compact tensors.
+    """
+
+    open: Tensor
+    active: Tensor
+    near: Duals
+    near_bias: Tensor
+    kernel: PassKernel
+    error: Tensor
+
+    SAVED = ("bias", "last_bias", "unfinished", "open", "active", "in_pass", "early_scores")
+    COUNTERS = ("seen", "batch_size", "steps", "pass_steps", "effort", "has_local_optima")
+
+    def __init__(
+        self,
+        duals: Duals,
+        bias: Tensor,
+        tiles: Tiles,
+        embedded: Tensor,
+        rows: Tensor,
+        controls: Controls,
+        state: dict[str, Any] | None = None,
+    ) -> None:
+        self.duals, self.bias, self.controls = duals, bias, controls
+        self.tiles, self.embedded, self.rows = tiles, embedded, rows
+        problems, columns, self.size = duals.coef.shape
+        self.generator = torch.Generator(rows.device)
+        self.batch_size = controls.batch_size or first_batch_size(
+            problems, columns, self.size, rows.is_cpu
+        )
+        self.unfinished = torch.arange(problems, device=rows.device)
+        self.in_pass = torch.ones_like(rows, dtype=torch.bool)  # the given scores are current
+        self.early_scores = duals.scores[..., :0]  # of the last rows, before they were trained on
+        self.last_bias = bias.clone()  # at the start of the pass
+        self.seen = self.steps = self.pass_steps = self.effort = 0
+        self.has_local_optima = False
+        some = embedded[rows[:1, :32]]
+        sizes = tiles.tile(tiles.as_centres(some), some).abs()
+        lengths = sizes.diagonal(dim1=1, dim2=2)[0]
+        is_usual = lengths <= OUTLYING * lengths.quantile(0.75)
+        self.kernel_size = float(sizes[0, is_usual][:, is_usual].amax(1).mean()) or 1
+        largest_coef = float((duals.upper - duals.lower).amin(1).max()) or 1
+        self.first_coef = min(largest_coef, 3 / self.kernel_size)
+        if state is None:
+            self._next_pass()
+        else:
+            self._restore(state)
+
+    @property
+    def done(self) -> bool:
+        return not len(self.open)
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.effort > MAX_EPOCHS * max(self.size, 1000)
+
+    @property
+    def tolerance(self) -> float:
+        """Few rows leave few errors to cancel, and cost little to settle further. So this starts at
+        a hundredth of what was asked for, and rises to that as the spare work is used up.
+        """
+        rows = min(self.effort, self.steps * self.size)
+        values = self.duals.coef.numel() * (1 + 10 * min(1, self.batch_size / self.size))
+        used = (self.steps * STEP_WORK + rows * values) / self.controls.spare_work
+        return self.controls.tolerance * min(max(used, 0.1), 1) ** 2
+
+    def choose_batch(self) -> Tensor:
+        """``(open problems, batch size)`` positions in the pass."""
+        self.generator.manual_seed(self.controls.seed + self.steps)
+        return choose_batch(
+            self.move, self.near.is_free(), self.kernel, self.batch_size, self.generator
+        )
+
+    def step(self, batch: Tensor) -> None:
+        duals = self.near.at(batch)
+        # The bias answers an imbalance at once, which is a constant added to the kernel.
+        stiffness = self._stiffness(batch.shape[1])
+        gram = self.kernel.gram(batch).add_(stiffness)
+        if not (self.tiles.is_definite or self.has_local_optima):
+            self.has_local_optima = not is_nearly_definite(gram, self.rho)
+        bias = self.near_bias + stiffness * self._imbalance()
+        slack, is_convex = self.tolerance / 20, not self.has_local_optima
+        coef = batch_step(duals, gram, bias, self.rho, slack, is_convex)
+        put(self.near.coef, batch, coef)
+        self.near.scores += self.kernel.effect(coef - duals.coef, batch)
+        self.near_bias = self.near_bias + stiffness * self._imbalance()
+        self.steps += 1
+        self.effort += self.batch_size
+        self.pass_steps += 1
+        self._measure()
+        self._review()
+
+    def go_on_with(self, tiles: Tiles, embedded: Tensor) -> None:
+        """Score every row afresh with other tiles, and settle all problems again."""
+        self.tiles, self.embedded = tiles, embedded
+        self.unfinished, self.seen = torch.arange(len(self.rows), device=self.rows.device), 0
+        self.in_pass.zero_()
+        self._next_pass()
+
+    def result(self) -> tuple[Duals, Tensor]:
+        """The coefficients, scores and bias as they stand."""
+        self._put_back()
+        duals = self.duals
+        is_plain_hinge = duals.ridge is None and not duals.sums_to_zero
+        is_exact = self.done and self.controls.has_bias and is_plain_hinge
+        return duals, duals.best_bias() if is_exact else self.bias
+
+    def unseen_scores(self, spare_work: float) -> Tensor:
+        """The rows' scores, bias included, as if they had not been trained on; NaN if unknown.
+
+        The scores that most rows had before the last pass cost nothing, but a sample's model
+        stands in badly where a class has few rows. There, `spare_work` goes into better ones.
+        """
+        duals, bias = self.result()
+        unseen = torch.full_like(duals.scores, torch.nan)
+        if 0 < (first := self.size - self.early_scores.shape[2]) < self.size:
+            mean, deviation = self._moments(first)
+            unseen[..., first:] = self.early_scores * deviation + mean + bias
+        columns = duals.coef.shape[1]
+        single = duals.map(lambda values: values.flatten(0, 1)[:, None])
+        single.sums_to_zero, bias = False, bias.reshape(-1, 1, 1)
+        smaller = torch.minimum((single.upper > 0).sum((1, 2)), (single.lower < 0).sum((1, 2)))
+        wanted = ((smaller < FEW_ROWS) | (first == self.size)).nonzero()[:, 0]
+        wanted = wanted[smaller[wanted].argsort(stable=True)]
+        chosen = wanted[leave_one_out.cost(single)[wanted].cumsum(0) <= spare_work]
+        if len(chosen):
+            kernel = PassKernel(self.tiles, self._embedded(self.rows[chosen // columns]))
+            some = single.map(lambda values: values[chosen])
+            scores = leave_one_out.left_out_scores(some, bias[chosen], kernel)
+            flat = unseen.view(-1, 1, self.size)
+            flat[chosen] = torch.where(scores.isnan(), flat[chosen], scores)
+        return unseen
+
+    def _moments(self, rows: int) -> tuple[Tensor, Tensor]:
+        """The first rows' mean score and mean deviation, by which two passes compare."""
+        support, rows = positions(self.duals.coef.any(1)), min(rows, COMPARED_ROWS)
+        centres = self.tiles.as_centres(self._embedded(self.rows.gather(1, support)))
+        coef = take(self.duals.coef, support)
+        scores = self.tiles.expand(coef, centres, self._embedded(self.rows[:, :rows]))
+        mean = scores.mean(2, keepdim=True)
+        return mean, (scores - mean).abs_().mean(2, keepdim=True).clamp_min_(1e-30)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._put_back()
+        state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
+        return state | {"coef": self.duals.coef, "scores": self.duals.scores}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        state = {"early_scores": self.early_scores} | state  # version 1 has none
+        self.duals.coef.copy_(state["coef"])
+        self.duals.scores.copy_(state["scores"])
+        for name in self.SAVED:
+            setattr(self, name, state[name].to(self.rows.device, copy=True))
+        for name in self.COUNTERS:
+            setattr(self, name, state[name])
+        self._gather()
+
+    def _review(self) -> None:
+        """Drop settled problems from the pass, and start the next pass after the last."""
+        if self.pass_steps > PATIENCE * max(1, self.active.shape[1] / self.batch_size):
+            self.batch_size, self.pass_steps = larger_batch_size(self.batch_size, len(self.open)), 0
+        goal = max(self.tolerance, SAMPLE_TOLERANCE * (self.seen < self.size))
+        unsettled = self.error > goal
+        remaining = int(unsettled.sum())
+        if remaining <= 0.8 * len(self.open) and self.seen == self.size:
+            unsettled |= self._bring_inside(~unsettled, goal)
+            remaining = int(unsettled.sum())
+        if remaining <= 0.8 * len(self.open):  # regathering for fewer would not pay
+            self._put_back()
+            self.open, self.active = self.open[unsettled], self.active[unsettled]
+            if remaining:
+                self._gather()
+            else:
+                self._next_pass()
+
+    def _bring_inside(self, settled: Tensor, goal: float) -> Tensor:
+        """Put settled problems' coefficients inside their bounds. Tells where that has to wait."""
+        waiting = self.near.is_outside().any(1) & settled
+        if not waiting.any():
+            return waiting
+        chosen = waiting.nonzero()[:, 0]
+        bias, rho, screened = self.near_bias[chosen], self.rho[chosen], self.screened_sum[chosen]
+        for duals in feasible_neighbours(
+            self.near.map(lambda values: values[chosen]),
+            self.move[chosen],
+            PassKernel(self.tiles, self.kernel.rows[chosen]),
+            rho,
+            self._stiffness(self.batch_size)[chosen],
+        ):
+            imbalance = duals.coef.sum(2, keepdim=True) + screened
+            is_good = self._error(duals.move(bias, rho), duals, rho, imbalance) <= goal
+            self.near.coef[chosen[is_good]] = duals.coef[is_good]
+            self.near.scores[chosen[is_good]] = duals.scores[is_good]
+            waiting[chosen[is_good]] = False
+            if not waiting.any():
+                break
+        self._measure()
+        return waiting
+
+    def _next_pass(self) -> None:
+        problems, before, seen = self.unfinished, self.seen, self._sample_size()
+        duals = self.duals.map(lambda values: values[problems, :, :seen])
+        bias, rho = self.bias[problems], self._damping(duals)
+        # Until they are scored again, screened rows are best assumed to have kept their margins.
+        shift = self.last_bias[problems] - bias
+        duals.scores += shift * ~self.in_pass[problems, None, :seen]
+        self.last_bias[problems] = bias
+        is_recheck = before == seen and self.tolerance >= THOROUGH_BELOW
+        self._rescore(duals, problems, bias, rho, may_skip=is_recheck)
+        self.duals.scores[problems, :, :seen] = duals.scores
+        if 0 < before < seen == self.size:
+            mean, deviation = self._moments(before)
+            self.early_scores = (self.duals.scores[..., before:] - mean) / deviation
+        move = duals.move(bias, rho)
+        near = (duals.distance_to_margin(bias) < SCREEN) | duals.is_free() | _moves(move, rho)
+        near |= duals.is_outside()
+        if before == self.size:
+            error = self._error(move, duals, rho, duals.coef.sum(2, keepdim=True))
+            unsettled = error > self.tolerance * RECHECK_SLACK
+            problems, near = problems[unsettled], near[unsettled]
+        self.seen, self.pass_steps = seen, 0
+        self.unfinished = self.open = problems
+        self.active = positions(near, at_least=self.batch_size)
+        self.in_pass[problems] = torch.zeros_like(self.in_pass[problems]).scatter(1, self.active, 1)
+        self._gather()
+
+    def _sample_size(self) -> int:
+        if not self.seen and self.duals.coef.any():  # a warm start
+            return self.size
+        seen = self.size
+        while seen // GROWTH >= max(self.seen + 1, self.batch_size):
+            seen //= GROWTH
+        # Even a small problem starts on a part, so that some rows are scored unseen.
+        return seen - seen // 2 if seen == self.size and not self.seen else seen
+
+    def _rescore(
+        self, duals: Duals, problems: Tensor, bias: Tensor, rho: Tensor, may_skip: bool
+    ) -> None:
+        """Score the rows that sat out the last pass, those nearest the margin first.
+
+        With `may_skip`, it stops after a slice in which no row has crossed the margin.
+        """
+        rows, stale = self.rows[problems], ~self.in_pass[problems, : duals.coef.shape[2]]
+        support, targets = positions(duals.coef.any(1)), positions(stale)
+        centres = self.tiles.as_centres(self._embedded(rows.gather(1, support)))
+        coef, size = take(duals.coef, support), RESCORE_ROWS
+        if may_skip:
+            distance = duals.distance_to_margin(bias).masked_fill_(~stale, torch.inf)
+            targets = distance.argsort(dim=1, stable=True)[:, : targets.shape[1]]
+            size = min(max(256, 1 << (self.size // 16).bit_length()), size)
+        for part in targets.split(size, 1):
+            scores = self.tiles.expand(coef, centres, self._embedded(rows.gather(1, part)))
+            put(duals.scores, part, scores)
+            if may_skip:
+                move = duals.at(part).move(bias, rho)
+                if not (_moves(move, rho, self.tolerance) & stale.gather(1, part)).any():
+                    break
+
+    def _gather(self) -> None:
+        if self.done:
+            return
+        self.near = self.duals.map(lambda values: take(values[self.open], self.active))
+        rows = self._embedded(self.rows[self.open].gather(1, self.active))
+        self.kernel = PassKernel(self.tiles, rows)
+        self.near_bias = self.bias[self.open]
+        screened = self.duals.coef[self.open] * ~self.in_pass[self.open, None]
+        self.screened_sum = screened.sum(2, keepdim=True)
+        self._measure()
+
+    def _put_back(self) -> None:
+        if self.done:
+            return
+        for name in ("coef", "scores"):
+            values = getattr(self.duals, name)[self.open]
+            put(values, self.active, getattr(self.near, name))
+            getattr(self.duals, name)[self.open] = values
+        self.bias[self.open] = self.near_bias
+
+    def _measure(self) -> None:
+        self.rho = self._damping(self.near)
+        self.move = self.near.move(self.near_bias, self.rho)
+        self.error = self._error(self.move, self.near, self.rho, self._imbalance())
+
+    def _imbalance(self) -> Tensor:
+        return self.near.coef.sum(2, keepdim=True) + self.screened_sum
+
+    def _stiffness(self, size: int) -> Tensor:
+        """Stiffer settles the bias sooner, but conditions a batch of many rows badly."""
+        of_rho, of_kernel = BIAS_STIFFNESS
+        factor = 10 if self.has_local_optima else min(max(STIFF_ROWS / size, 1), 10)
+        return (of_rho * self.rho + of_kernel * self.kernel_size) * factor * self.controls.has_bias
+
+    def _damping(self, duals: Duals) -> Tensor:
+        """``rho``, which puts coefficients on the scale of scores."""
+        size, count = total(duals.coef.abs()), total(duals.coef.sign().abs_())
+        typical = torch.where(count > 0, size / count, self.first_coef)
+        return DAMPING / typical.clamp_min(1e-6 * self.first_coef)
+
+    def _error(self, move: Tensor, duals: Duals, rho: Tensor, imbalance: Tensor) -> Tensor:
+        """The typical violation of the optimality conditions, in units of the margin."""
+        violation = rho * total(move.square()) / (total(move.abs()) + 1e-30)
+        drift = (
+            rho * imbalance.abs().amax(1, keepdim=True) * IMBALANCE_COST * self.controls.has_bias
+        )
+        # Where most scores lie close together, they must be resolved that much finer to rank right.
+        deviation = (duals.scores - duals.scores.mean(2, keepdim=True)).abs_().mean((1, 2))
+        spread = deviation.div_(USUAL_DEVIATION).square_().clamp_(LEAST_SPREAD, 1)
+        return torch.maximum(violation, drift).flatten() / spread
+
+    def _embedded(self, rows: Tensor) -> Tensor:
+        return self.embedded.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def _moves(move: Tensor, rho: Tensor, beyond: float = 1e-4) -> Tensor:
+    """``(problems, rows)``: which rows violate the optimality conditions by more than this."""
+    return move.abs().amax(1) * rho[:, 0] > beyond

@@ -1,0 +1,71 @@
+"""The training rows in the forms that the dual solver computes with."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchsvm.linalg import tensor_like
+from torchsvm.nn.kernels import LinearKernel
+from torchsvm.tasks.objective import Objective
+from torchsvm.tiles.dense import LONE_WORK, LinearTiles, Tiles, kernel_tiles
+from torchsvm.tiles.eight_bit import byte_tiles
+from torchsvm.tiles.indexed import IndexedTiles
+from torchsvm.tiles.origin import mean_without_outliers
+
+ROUNDING_WORK = 1 << 31  # multiply-adds in the smallest Gram matrix that repays rounding
+ROUNDING_TOLERANCE = 0.03  # under this, rounding would nearly always show
+
+
+class TrainingRows:
+    """`fastest` and `exact` are each tiles, and all rows as those tiles take them.
+
+    Attributes:
+        is_rounded: Whether `fastest` gives other kernel values than `exact`.
+        width: Of a row in `exact`. It shapes checkpoints, so it is the same on every machine.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        kernel: nn.Module,
+        x: Any,
+        like: Tensor,
+        memory: float,
+        tolerance: float,
+    ) -> None:
+        self.kernel, self.x, self.like = kernel, x, like
+        self.has_bias, self.memory = objective.bias, memory
+        work = x.shape[0] ** 2 * x.shape[1]
+        may_round = work >= ROUNDING_WORK and tolerance >= ROUNDING_TOLERANCE
+        if objective.strategy == "ovo":
+            work *= (2 / objective.num_classes) ** 2
+        # Integer products take one problem at a time, so many small ones are faster as floats.
+        in_bytes = byte_tiles(kernel, x, like, may_round) if work >= LONE_WORK else None
+        self.is_rounded = in_bytes is not None and not in_bytes[0].is_lossless
+        self.fastest = in_bytes or self.exact
+        self.width = x.shape[1] + 2 if in_bytes else self.exact[1].shape[1]
+
+    @cached_property
+    def exact(self) -> tuple[Tiles, Tensor]:
+        if hasattr(self.x, "indptr"):
+            numbers = torch.arange(self.x.shape[0], device=self.like.device)[:, None]
+            return IndexedTiles(self.kernel, self.x, self.like, self.memory), numbers
+        return self._dense_tiles, self._dense_tiles.embed(self.x)
+
+    def exact_scores(self, coef: Tensor, centres: Tensor, rows: Tensor) -> Tensor:
+        """For stacks of row numbers. Only these rows are embedded."""
+        tiles = self._dense_tiles
+        centres, rows = (
+            tiles.embed(self.x[part.flatten().cpu().numpy()]).unflatten(0, part.shape)
+            for part in (centres, rows)
+        )
+        return tiles.expand(coef, centres, tiles.as_centres(rows))
+
+    @cached_property
+    def _dense_tiles(self) -> Tiles:
+        origin = tensor_like(mean_without_outliers(self.x), self.like)
+        if type(self.kernel) is LinearKernel:
+            return LinearTiles(self.kernel, origin * self.has_bias)
+        return kernel_tiles(self.kernel, origin)

@@ -1,0 +1,1 @@
+"""Fixed-size models, trained by SGD in memory that is flat in the rows."""

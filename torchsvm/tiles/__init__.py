@@ -1,0 +1,1 @@
+"""Kernel values without autograd, a cache-sized tile at a time."""

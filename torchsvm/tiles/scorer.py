@@ -1,0 +1,124 @@
+"""Fast scoring with an `SVM`, without autograd and in bounded memory."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchsvm.functional.kernels import typical_row
+from torchsvm.functional.strategies import pair_sides
+from torchsvm.linalg import product, rows_like, times
+from torchsvm.nn.features import RandomFourierFeatures
+from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.tiles.dense import Tiles, kernel_tiles
+
+CHUNK_VALUES = 1 << 22
+CLASS_COST = 1 << 13  # a turn of the loop over the classes, in kernel values
+
+
+class FourierTiles(Tiles):
+    """Fourier features as a tile: a column of ones carries the phase."""
+
+    def __init__(self, features: RandomFourierFeatures) -> None:
+        super().__init__(features, features.phase)
+        self.scale = math.sqrt(2 / features.out_features)
+
+    def embed(self, x: Any) -> Any:
+        x = rows_like(x, self.origin)
+        return nn.functional.pad(x, (0, 1), value=1.0) if isinstance(x, Tensor) else x
+
+    def tile(self, a: Any, b: Tensor) -> Tensor:
+        """Rows come first here."""
+        angles = product(a, b) if isinstance(a, Tensor) else times(a, b[:, :-1].T).add_(b[:, -1])
+        return angles.cos_().mul_(self.scale)
+
+
+@torch.no_grad()
+def basis_tiles(basis: nn.Module, like: Tensor) -> tuple[Tiles, Any]:
+    """Tiles and centres such that ``tiles.tile(tiles.embed(x), centres)`` is ``basis(x)``."""
+    if isinstance(basis, RandomFourierFeatures):
+        weight, phase = basis.projection()
+        return FourierTiles(basis), torch.cat([weight, phase[:, None]], 1)
+    assert isinstance(basis, KernelBasis)
+    centres = basis.rows()
+    if isinstance(centres, Tensor):
+        tiles = kernel_tiles(basis.kernel, typical_row(centres)[0])
+    else:
+        tiles = kernel_tiles(basis.kernel, like, sparse=True)
+    return tiles, tiles.as_centres(tiles.embed(centres))
+
+
+class Scorer:
+    """``scorer(x)`` is ``model.column_scores(x)``, for arrays, tensors or SciPy rows.
+
+    It prepares the model's basis once, so make a new one when `is_current` says so.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: SVM) -> None:
+        self.model = model
+        self.stamps = [(x, _stamp(x)) for x in (model.coef, model.bias)]
+        self.bias = model.bias.detach()[:, None]
+        self.coef = model.coef.detach()
+        if model.basis is None:
+            return
+        self.tiles, self.centres = basis_tiles(model.basis, self.coef)
+        self.blocks = []
+        if model.class_sizes is None:
+            self.coef_by_column = self.coef.T.contiguous()
+            return
+        self.numbers = torch.arange(len(self.coef), device=self.coef.device)
+        sizes = self.numbers.new_tensor(model.class_sizes)
+        self.class_starts = sizes.cumsum(0) - sizes
+        first = 0
+        for size, columns in zip(model.class_sizes, model.pair_columns, strict=True):
+            rows = slice(first, first := first + size)
+            self.blocks.append((columns, self.coef[rows].T.contiguous(), self.centres[rows]))
+
+    @cached_property
+    def sides(self) -> Tensor:
+        """``(pairs, classes)``: 1 for a pair's first class, and -1 for its second."""
+        return pair_sides(self.model.num_classes, self.coef)
+
+    def is_current(self, model: SVM) -> bool:
+        """False once the model has been trained further, moved or replaced."""
+        unchanged = all(_stamp(x) == stamp for x, stamp in self.stamps)
+        return model is self.model and unchanged
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(256, CHUNK_VALUES // max(len(self.bias), min(self.model.in_features, 2048), 64))
+
+    @torch.no_grad()
+    def __call__(self, x: Any) -> Tensor:
+        if self.model.basis is None:
+            return times(rows_like(x, self.coef), self.coef) + self.bias.T
+        rows = self.tiles.embed(x)
+        if not self.blocks:
+            return self.tiles.expand(self.coef_by_column, self.centres, rows).add_(self.bias).T
+        if 0 < x.shape[0] * len(self.coef) <= max(len(self.coef), CLASS_COST * len(self.blocks)):
+            return self._few_rows(self.tiles.tile(rows, self.centres))
+        scores = self.bias.repeat(1, x.shape[0])
+        for columns, coef, centres in self.blocks:
+            scores.index_add_(0, columns, self.tiles.expand(coef, centres, rows))
+        return scores.T
+
+    def _few_rows(self, tile: Tensor) -> Tensor:
+        """Sums every class's support vectors in one call, where a loop would cost far more."""
+        count, size = tile.shape
+        numbers, starts = self.numbers, self.class_starts
+        if count > 1:
+            lines = torch.arange(0, count * size, size, device=tile.device)
+            numbers, starts = numbers.repeat(count), (lines[:, None] + starts).flatten()
+        sums = nn.functional.embedding_bag(
+            numbers, self.coef, starts, mode="sum", per_sample_weights=tile.flatten()
+        )
+        columns = self.model.pair_columns.flatten()
+        return self.bias.T.expand(count, -1).index_add(1, columns, sums.view(count, -1))
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int]:
+    """Tensors made in inference mode count no versions, and cannot be trained either."""
+    return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()
