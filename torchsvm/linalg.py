@@ -20,10 +20,16 @@ Rows: TypeAlias = "Tensor | csr_array"  # sparse rows stay on the host, as SciPy
 
 ONEDNN_MIN_WORK = 1 << 21  # multiply-adds; below this its call overhead outweighs its speed
 ONEDNN_COMPILE_WORK = 1 << 24  # repays compiling for a shape that may never come again
-ROUND_ROWS = 32
-LEAF = 64
-CACHE_LINE, HUGE_PAGES_FROM = 64, 1 << 22  # bytes
+# oneDNN compiles once for each shape. The solvers round their batches and their long runs of rows
+# to multiples of these, so such shapes come again.
+ROUND_ROWS, ROUND_OUTPUTS = 32, 512
+THIN = 8  # with fewer rows, a product costs what calling it and reading the other matrix cost
+LEAF = 64  # rows; halving a smaller matrix gives products too small to repay their calls
+CACHE_LINE = 64  # bytes; torch aligns its own tensors to it
+HUGE_PAGES_FROM = 1 << 22  # bytes; NumPy asks for huge pages only from this size on
+LARGE_BLOCK = 31 << 20  # bytes; glibc adapts only to freed blocks of under 32 MiB
 SPARSE_SLOWDOWN = 1500  # the cost of a sparse multiply-add, in dense ones
+FEW_SPARSE_ROWS = 4  # filling these in is quicker than finding which features are common
 
 
 @contextmanager
@@ -45,7 +51,7 @@ def keep_tiles_in_the_heap() -> None:
     """glibc hands freed blocks back to the system, to be page-faulted in again for the next tile,
     until it has once seen a large block freed. This shows it one; no page of it is touched.
     """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+    torch.empty(LARGE_BLOCK, dtype=torch.uint8, device="cpu")
 
 
 def large_empty(*shape: int, like: Tensor) -> Tensor:
@@ -76,7 +82,7 @@ def product(a: Tensor, b: Tensor, clamp: tuple[float, float] | None = None) -> T
 
 def affine(x: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
     """``x @ matrix + offset`` for stacks. Few rows take a single call, for use in tight loops."""
-    if x.shape[1] < 8:
+    if x.shape[1] < THIN:
         return torch.baddbmm(offset, x, matrix)
     return product(x, matrix.mT).add_(offset)
 
@@ -84,16 +90,16 @@ def affine(x: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     work = a.numel() * b.shape[-2]
     is_round = a.shape[-2] % ROUND_ROWS == 0 or (
-        a.shape[-2] < ROUND_ROWS and b.shape[-2] % 512 == 0
+        a.shape[-2] < ROUND_ROWS and b.shape[-2] % ROUND_OUTPUTS == 0
     )
     return (
-        max(work, 8 * b.numel()) >= ONEDNN_MIN_WORK
+        max(work, THIN * b.numel()) >= ONEDNN_MIN_WORK
         and (is_round or work >= ONEDNN_COMPILE_WORK)
         and a.is_cpu
         and a.dtype == torch.float32
         and (b.ndim == 2 or len(b) == 1)
-        and b.shape[-2] >= 8
-        and (b.stride(-1) == 1 or a.shape[-2] >= 8)
+        and b.shape[-2] >= THIN
+        and (b.stride(-1) == 1 or a.shape[-2] >= THIN)
         and _has_onednn()
     )
 
@@ -139,8 +145,8 @@ def times(x: Rows, matrix: Tensor) -> Tensor:
 
 
 def sparse_product(a: csr_array, b: csr_array, like: Tensor) -> Tensor:
-    """Dense ``a @ b.T``. The few columns that most rows use are multiplied as dense ones."""
-    if a.shape[0] <= 4 and a.shape[1] <= b.nnz:  # sorting out the columns would take longer
+    """Dense ``a @ b.T``. The few features that most rows use are multiplied as dense ones."""
+    if a.shape[0] <= FEW_SPARSE_ROWS and a.shape[1] <= b.nnz:
         return tensor_like((b @ a.toarray().T).T, like)
     uses = [np.bincount(x.indices, minlength=x.shape[1]) for x in (a, b)]
     work = uses[0] * uses[1]

@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 TYPICAL_OF = 15  # rows; their median holds against seven outliers, and is quick to sort
-LARGEST = {torch.float32: 1e16, torch.float64: 1e38}  # ONNX writes constants in float32
-FAR = 1e-6  # a rounding error in the RBF kernel's exponent that only differences may avoid
+# A million such squares sum to under float32's limit of 3e38. The float64 value must itself stay
+# under that limit, because ONNX writes constants in float32.
+LARGEST = {torch.float32: 1e16, torch.float64: 1e38}
+# A rounding error in the RBF kernel's exponent is a relative error in its value. Past this one,
+# float64 would keep fewer digits than float32 usually does.
+FAR = 1e-6
 
 
 def linear_kernel(x: Tensor, z: Tensor) -> Tensor:

@@ -9,9 +9,13 @@ from torch.nn.functional import smooth_l1_loss
 
 from torchsvm.precision import at_least_float32
 
+# Chosen on held-out rows, so that learning rates tuned for cross-entropy carry over; the command is
+# `python scripts/benchmarks heads --validate`. Cross-entropy too is near 0 at this lead.
 SMOOTH_MARGIN = 8.0
-SHARPNESS = 16.0  # margin / temperature
-FAST_PATH_ENTRIES = 2**14
+# margin / temperature. The soft maximum exceeds the best rival by at most T log(classes), which
+# this keeps under half the margin for 1,000 classes.
+SHARPNESS = 16.0
+FAST_PATH_ENTRIES = 2**14  # on fewer scores, the plain form has the lower fixed cost
 
 
 def smooth_hinge_losses(scores: Tensor, labels: Tensor, margin: float = SMOOTH_MARGIN) -> Tensor:
@@ -28,7 +32,7 @@ def smooth_hinge_losses(scores: Tensor, labels: Tensor, margin: float = SMOOTH_M
     tensor([0., 2.])
     """
     labels, temperature = labels[:, None], margin / SHARPNESS
-    # Compilers fuse the plain form themselves, and on few scores it has the lower fixed cost.
+    # Compilers fuse the plain form themselves.
     if torch.compiler.is_compiling() or scores.numel() < FAST_PATH_ENTRIES:
         lead = _lead(scores, labels, temperature)
     else:
@@ -37,7 +41,7 @@ def smooth_hinge_losses(scores: Tensor, labels: Tensor, margin: float = SMOOTH_M
 
 
 def smooth_hinge_losses_by_label(scores: Tensor, margin: float) -> Tensor:
-    """``(N, classes)``: column ``k`` is `smooth_hinge_losses` with every label ``k``."""
+    """``(N, classes)``: entry ``k`` is `smooth_hinge_losses` with every label ``k``."""
     temperature = margin / SHARPNESS
     top, best = scores.detach().max(1, keepdim=True)
     gaps = scores - top

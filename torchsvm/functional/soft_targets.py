@@ -10,7 +10,7 @@ from torchsvm.functional.strategies import Strategy, class_pairs
 def hinge_losses_by_label(
     scores: Tensor, strategy: Strategy, squared: bool, margin: float
 ) -> Tensor:
-    """``(N, classes)``: column ``k`` is `hinge_losses` with every label ``k``, without a loop."""
+    """``(N, classes)``: entry ``k`` is `hinge_losses` with every label ``k``, without a loop."""
     if strategy == "weston_watkins":
         return _weston_watkins(scores, squared, margin)
 

@@ -1,4 +1,4 @@
-"""How class labels relate to score columns under each multiclass strategy."""
+"""How class labels relate to scores under each multiclass strategy."""
 
 from typing import Literal, get_args
 
@@ -10,10 +10,13 @@ from torchsvm.precision import at_least_float32
 Strategy = Literal["ova", "ovo", "crammer_singer", "weston_watkins"]
 Ties = Literal["defeats", "first", "margins"]
 STRATEGIES: tuple[str, ...] = get_args(Strategy)
+ZERO_SCORE = -1e-12  # LIBSVM gives a pair that scores 0 to its second class
+# The most that wins add to a tie-break by defeats: enough to part classes whose defeats are equal.
+MARGIN_IN_TIES = 0.01
 
 
 def class_pairs(num_classes: int, device: torch.device | str | None = None) -> Tensor:
-    """The ``(2, pairs)`` classes of each one-vs-one column; a positive score favours the first.
+    """The ``(2, pairs)`` classes of each one-vs-one score; a positive score favours the first.
 
     >>> class_pairs(3).T.tolist()
     [[0, 1], [0, 2], [1, 2]]
@@ -24,22 +27,22 @@ def class_pairs(num_classes: int, device: torch.device | str | None = None) -> T
 def vote(pair_scores: Tensor, pairs: Tensor, num_classes: int, ties: Ties = "defeats") -> Tensor:
     """Class scores from pair scores: wins, plus a summed margin squashed into (-1/3, 1/3).
 
-    The margin can never outweigh a win. Where the most wins are tied, it counts little but the
-    defeats, because a wide win over some unrelated class says nothing about the tie. Converted
-    models keep scikit-learn's `ties`: the ``"first"`` class, or the widest summed ``"margins"``.
+    Two such margins differ by less than a win. A tie for the most wins goes to the class with the
+    narrowest defeats, because a wide win over an unrelated class says nothing about the tie.
+    Converted models keep scikit-learn's `ties`: the ``"first"`` class, or the widest ``"margins"``.
 
     >>> vote(torch.tensor([[1.0, -3.0, 1.0]]), class_pairs(3), 3).argmax(-1)
     tensor([2])
     """
     flat = at_least_float32(pair_scores.reshape(-1, pair_scores.shape[-1]).T)
-    if ties == "first":  # LIBSVM gives a pair that scores 0 to its second class
-        flat = flat.where(flat != 0, -1e-12)
+    if ties == "first":
+        flat = flat.where(flat != 0, ZERO_SCORE)
     by_class = pairs.flatten().argsort()
     leads = torch.cat([flat, -flat]).index_select(0, by_class)
     leads = leads.unflatten(0, (num_classes, num_classes - 1))
     wins, margin = (leads > 0).to(flat.dtype).sum(1), leads.sum(1)
     is_tied = (wins == wins.amax(0, keepdim=True)).sum(0, keepdim=True) > 1
-    defeats = leads.clamp_max(0).sum(1) + 0.01 * margin / (margin.abs() + 1)
+    defeats = leads.clamp_max(0).sum(1) + MARGIN_IN_TIES * margin / (margin.abs() + 1)
     earliness = -torch.arange(num_classes, device=flat.device)[:, None].to(flat.dtype)
     margin = torch.where(
         is_tied, {"defeats": defeats, "first": earliness}.get(ties, margin), margin
@@ -49,7 +52,7 @@ def vote(pair_scores: Tensor, pairs: Tensor, num_classes: int, ties: Ties = "def
 
 
 def pair_columns(num_classes: int, device: torch.device | str | None = None) -> Tensor:
-    """``(classes, classes - 1)``: the one-vs-one columns of each class, in the order of its rivals.
+    """``(classes, classes - 1)``: where each class's pair scores are, in the order of its rivals.
 
     >>> pair_columns(3).tolist()
     [[0, 1], [0, 2], [1, 2]]
@@ -68,9 +71,9 @@ def rival_sides(num_classes: int, device: torch.device | str | None = None) -> T
 
 def own_leads(pair_scores: Tensor, labels: Tensor, num_classes: int) -> Tensor:
     """``(rows, classes - 1)``: by how much each row's class leads each of its rivals."""
-    columns, sides = (f(num_classes, pair_scores.device) for f in (pair_columns, rival_sides))
+    places, sides = (f(num_classes, pair_scores.device) for f in (pair_columns, rival_sides))
     labels = labels.to(pair_scores.device).long()
-    return pair_scores.gather(1, columns[labels]) * sides[labels]
+    return pair_scores.gather(1, places[labels]) * sides[labels]
 
 
 def pair_sides(num_classes: int, like: Tensor) -> Tensor:

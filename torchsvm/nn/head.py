@@ -9,10 +9,14 @@ from torchsvm.functional.row_losses import check_strategy
 from torchsvm.functional.strategies import Strategy, Ties, class_pairs, vote
 from torchsvm.nn.features import FeatureMap, check_width
 from torchsvm.nn.kernels import Device
-from torchsvm.nn.score_tags import leave_notes
+from torchsvm.nn.score_tags import add_tags
 from torchsvm.precision import at_least_float32
 
+# Pairs grow with the square of the classes: 4,000 classes of 512 features would take 15 GiB.
 MAX_PAIR_BYTES = 2**30
+# Of the first weights over a kernel's features. Those have unit length however many they are, so
+# unlike `nn.Linear`'s, this bound must not shrink with the width.
+KERNEL_WEIGHT_BOUND = 0.1
 
 
 class SVMHead(nn.Module):
@@ -63,13 +67,13 @@ class SVMHead(nn.Module):
         if isinstance(features, FeatureMap):
             device = features.moments.mean.device if device is None else device
             dtype = dtype or features.moments.mean.dtype
-        columns = num_classes
+        outputs = num_classes
         if strategy == "ovo":
-            columns = _count_pairs(num_classes, width, dtype, max_pair_bytes)
+            outputs = _count_pairs(num_classes, width, dtype, max_pair_bytes)
             self.register_buffer("pairs", class_pairs(num_classes, device))
         self.features = None if features is None else features.to(device=device, dtype=dtype)
-        self.weight = nn.Parameter(torch.empty(columns, width, device=device, dtype=dtype))
-        self.bias = nn.Parameter(self.weight.new_empty(columns)) if bias else None
+        self.weight = nn.Parameter(torch.empty(outputs, width, device=device, dtype=dtype))
+        self.bias = nn.Parameter(self.weight.new_empty(outputs)) if bias else None
         if gain is None and features is not None:
             gain = features.head_gain if isinstance(features, FeatureMap) else 1.0
         # A linear head has no such buffer, so its state is that of nn.Linear.
@@ -81,8 +85,9 @@ class SVMHead(nn.Module):
         return self.num_classes
 
     def reset_parameters(self) -> None:
-        """Start as `nn.Linear` does, except that a kernel's features do not grow with width."""
-        bound = 0.1 if isinstance(self.features, FeatureMap) else self.weight.shape[1] ** -0.5
+        """Draw the weights as `nn.Linear` does, except over a kernel's features."""
+        is_kernel = isinstance(self.features, FeatureMap)
+        bound = KERNEL_WEIGHT_BOUND if is_kernel else self.weight.shape[1] ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
@@ -111,16 +116,16 @@ class SVMHead(nn.Module):
 
 
 def class_scores(
-    columns: Tensor,
+    outputs: Tensor,
     strategy: Strategy | None,
     pairs: Tensor | None,
     num_classes: int,
     ties: Ties = "defeats",
 ) -> Tensor:
-    """Column scores as class scores, with the notes that `HingeLoss` reads."""
+    """What `column_scores` gives as class scores, with the tags that `HingeLoss` reads."""
     if strategy != "ovo" or pairs is None:
-        return leave_notes(columns, strategy, None)
-    return leave_notes(_untrainable(vote(columns, pairs, num_classes, ties)), strategy, columns)
+        return add_tags(outputs, strategy, None)
+    return add_tags(_untrainable(vote(outputs, pairs, num_classes, ties)), strategy, outputs)
 
 
 def _output_width(features: nn.Module | None, in_features: int) -> int:

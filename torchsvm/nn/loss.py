@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchsvm.functional.batch_loss import Reduction, check_options, hinge_loss, resolve_strategy
 from torchsvm.functional.strategies import Strategy
-from torchsvm.nn.score_tags import read_notes
+from torchsvm.nn.score_tags import read_tags
 
 
 class HingeLoss(nn.Module):
@@ -79,8 +79,8 @@ class HingeLoss(nn.Module):
         return f"strategy={self.strategy!r}, squared={self.squared}" if self.strategy else ""
 
     def _trainable_scores(self, scores: Tensor) -> Tensor:
-        """Check the note that `SVMHead` leaves on its result, and swap votes for pair scores."""
-        wanted, pair_scores = read_notes(scores)
+        """Check the tags that `SVMHead` puts on its result, and swap votes for pair scores."""
+        wanted, pair_scores = read_tags(scores)
         if wanted is not None and wanted != (self.strategy or "crammer_singer"):
             raise ValueError(
                 f"the head has strategy={wanted!r} but the loss has strategy={self.strategy!r}; "

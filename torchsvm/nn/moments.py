@@ -10,6 +10,7 @@ from torchsvm.precision import at_least_float32
 MOMENTUM = 0.3
 # By this step that growth has slowed to a pace which a gamma in the optimiser's hands can match.
 GAMMA_WARM_UP_STEPS = 100
+LEAST_VARIANCE = 1e-12  # keeps a batch of equal rows from dividing 0 by 0
 
 
 class RunningMoments(nn.Module):
@@ -73,5 +74,5 @@ def discount_drift(rows: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
         return rows
     mean = rows.mean(0)
     variance = (rows - mean).square().mean()
-    growth = (variance - variance.detach()) / (2 * variance.detach()).clamp_min(1e-12)
+    growth = (variance - variance.detach()) / (2 * variance.detach()).clamp_min(LEAST_VARIANCE)
     return rows - (mean - mean.detach()) * shift - (rows - mean).detach() * growth * scale

@@ -7,13 +7,15 @@ from torch import Tensor, nn
 
 from torchsvm.nn.head import SVMHead
 from torchsvm.nn.probes import pools_output
-from torchsvm.nn.score_tags import reshape_with_notes
+from torchsvm.nn.score_tags import reshape_with_tags
 
+# What torchvision, timm and transformers models call their last layer.
 CLASSIFIER_NAMES = frozenset(
     {"classifier", "classification_head", "fc", "head", "heads", "last_linear", "score"}
 )
 # What may follow the classifier in a Sequential without changing the meaning of its scores.
 PASS_THROUGH = (nn.Identity, nn.Flatten, nn.Dropout, nn.AdaptiveAvgPool2d)
+# Layers that turn scores into probabilities, which can never clear a margin.
 SQUASHES = (nn.Softmax, nn.LogSoftmax, nn.Sigmoid)
 
 
@@ -22,7 +24,7 @@ class PixelwiseSVMHead(SVMHead):
 
     def forward(self, x: Tensor) -> Tensor:
         scores = super().forward(x.movedim(1, -1))
-        return reshape_with_notes(scores, lambda tensor: tensor.movedim(-1, 1))
+        return reshape_with_tags(scores, lambda tensor: tensor.movedim(-1, 1))
 
 
 def replace_head(
@@ -142,7 +144,7 @@ def _shape(layer: Any) -> tuple[int, int]:
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    """Whether the layer's weight has a row for each class and a column for each input."""
+    """Whether the layer's weight is ``(classes, inputs)`` and acts as in `nn.Linear`."""
     return not isinstance(layer, SVMHead) or (layer.gain is None and layer.strategy != "ovo")
 
 
@@ -160,7 +162,7 @@ def _take_weights(head: SVMHead, old: Any) -> None:
 
 
 def _remove_squashes(model: nn.Module, name: str) -> None:
-    """Probabilities can never clear a margin, so a softmax after the head must go."""
+    """Take out the `SQUASHES` that follow the head."""
     while name:
         parent_name = name.rpartition(".")[0]
         parent = model.get_submodule(parent_name)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchsvm.nn.loss import HingeLoss
 from torchsvm.nn.probes import shifts_labels
-from torchsvm.nn.score_tags import reshape_with_notes
+from torchsvm.nn.score_tags import reshape_with_tags
 
 _SHIFTS_BY_MODEL: WeakKeyDictionary[nn.Module, bool | None] = WeakKeyDictionary()
 
@@ -53,7 +53,7 @@ class TrainerLoss:
             target, items = labels.flatten(0, -2), items / labels.shape[-1]
         else:
             target = labels.flatten()
-        scores = reshape_with_notes(logits, lambda tensor: tensor.flatten(0, -2))
+        scores = reshape_with_tags(logits, lambda tensor: tensor.flatten(0, -2))
         return self.loss.to(logits.device)(scores, target) / items.clamp_min(1).squeeze()
 
     def _shifts(self, outputs: Any, is_sequence: bool) -> bool:
