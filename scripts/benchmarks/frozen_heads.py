@@ -4,11 +4,8 @@ It needs timm, and downloads timm/resnet18.a1_in1k. Both heads are tuned by cros
 training images alone.
 """
 
-import argparse
-
-import benchmark_data
 import numpy as np
-import timm
+import public_sets
 import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -30,12 +27,15 @@ def features(backbone, pixels, size):
     return torch.cat(parts)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_options(parser):
     parser.add_argument("--rows", type=int, default=10_000, help="training images")
     parser.add_argument("--size", type=int, default=64, help="pixels on a side")
-    arguments = parser.parse_args()
-    x, y, x_test, y_test = benchmark_data.load_fashion()
+
+
+def run(arguments):
+    import timm  # no extra installs it, and --help should work without
+
+    x, y, x_test, y_test = public_sets.load_fashion()
     backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     x, x_test = (features(backbone, part, arguments.size) for part in (x[: arguments.rows], x_test))
     y = y[: arguments.rows]
@@ -49,7 +49,3 @@ def main():
         head = torchsvm.fit_head(torch.nn.Identity(), [(x, y)], **options)
         accuracy = np.mean(head(x_test).argmax(1).numpy() == y_test)
         print(f"RBF head {options or 'with defaults'}: {100 * accuracy:.2f}%")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,21 +1,15 @@
-"""Train small networks with a softmax head and with SVM heads under one unchanged recipe.
+"""Train small networks with a softmax head and with SVM heads under one unchanged recipe."""
 
-    python scripts/compare_heads.py --data DATA_FOLDER [--flip 0.2] [--validate]
-
-DATA_FOLDER holds sector/train.svm.gz and sector/test.svm.gz.
-"""
-
-import argparse
 import functools
 import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
-import benchmark_data
 import numpy as np
+import public_sets
 import torch
+from shared_options import add_data, add_seeds, add_selection
 from torch import nn
 
 import torchsvm
@@ -83,7 +77,7 @@ FEATURES = {
 @functools.cache
 def load(name, folder, validate):
     """Training and held-out rows. With validate, a fifth of the training rows is held out."""
-    x, y, x_test, y_test = benchmark_data.load(name, folder, sparse=True)
+    x, y, x_test, y_test = public_sets.load(name, folder, sparse=True)
     classes = np.unique(y)
     y, y_test = np.searchsorted(classes, y), np.searchsorted(classes, y_test)
     if validate:
@@ -127,25 +121,25 @@ def accuracy(recipe, head, data, seed, flip):
         return 100 * (model.eval()(x_test).argmax(1) == y_test).double().mean().item()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_options(parser):
     heads = ["softmax", *FEATURES]
-    parser.add_argument("--data", type=Path, required=True, help="folder that holds sector/")
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    add_data(parser)
+    add_selection(parser, "--recipes", RECIPES)
     parser.add_argument("--heads", nargs="+", choices=heads, default=heads[:3])
-    parser.add_argument("--seeds", type=int, default=3)
+    add_seeds(parser)
     parser.add_argument("--flip", type=float, default=0.0, help="share of wrong training labels")
     parser.add_argument("--validate", action="store_true", help="leave the test rows unscored")
-    args = parser.parse_args()
+
+
+def run(arguments):
     torch.set_flush_denormal(True)
-    for name in args.recipes:
+    for name in arguments.recipes:
         recipe = RECIPES[name]
-        data = load(recipe.data, args.data, args.validate)
-        for head in args.heads:
-            runs = [accuracy(recipe, head, data, seed, args.flip) for seed in range(args.seeds)]
-            each = " ".join(f"{run:.2f}" for run in runs)
-            print(f"{name:13} {head:8} {statistics.mean(runs):.2f}  ({each})", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        data = load(recipe.data, arguments.data, arguments.validate)
+        for head in arguments.heads:
+            scores = [
+                accuracy(recipe, head, data, seed, arguments.flip)
+                for seed in range(arguments.seeds)
+            ]
+            each = " ".join(f"{score:.2f}" for score in scores)
+            print(f"{name:13} {head:8} {statistics.mean(scores):.2f}  ({each})", flush=True)

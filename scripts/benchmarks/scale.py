@@ -1,44 +1,38 @@
 """Streamed training on the generated task: memory, a race from text files, and kill -9.
 
-It writes about 16 GB under --scratch. Times are whole processes' unless a line says otherwise.
+It writes about 16 GB under --scratch. A time covers a whole process unless its line says not.
 """
 
-import argparse
 import contextlib
 import io
 import json
-import os
 import random
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from benchmark_tools import PeakMemory, in_own_process, machine, timed
+from measuring import ROOT, PeakMemory, estimator, timed
+from processes import in_own_process, python_output, start_python, torchsvm_output
 from safetensors.numpy import load_file
+from shared_options import add_selection
 
-GENERATOR = Path(__file__).with_name("make_large_task.py")
-RACE_ROWS, TEST_ROWS, CHUNK_ROWS = 5_000_000, 200_000, 20_000
+GENERATOR = ROOT / "scripts/make_large_task.py"
+TEST_ROWS, CHUNK_ROWS = 200_000, 20_000
 
 
 def generated(scratch, rows, kind, seed=0):
     folder = scratch / f"{kind}-{rows}-{seed}"
     if not folder.exists():
-        options = ["--rows", str(rows), "--format", kind, "--seed", str(seed)]
-        subprocess.run(
-            [sys.executable, GENERATOR, folder, *options], check=True, capture_output=True
-        )
+        python_output(GENERATOR, folder, "--rows", rows, "--format", kind, "--seed", seed)
     return folder
 
 
-def start(scratch, *arguments, **streams):
-    environment = os.environ | {"TORCHSVM_CACHE": str(scratch / "cache")}
-    line = [sys.executable, "-m", "torchsvm", *map(str, arguments)]
+def start(scratch, *arguments):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(line, env=environment, **quiet | streams)
+    return start_python("-m", "torchsvm", *arguments, cache=scratch / "cache", **quiet)
 
 
 def watched(process):
@@ -55,15 +49,9 @@ def fit(scratch, train, *options):
     run = scratch / "run"
     arguments = ["fit", "--out", run, "--overwrite", "--data.holdout", 0, "--data.train", train]
     seconds, memory = watched(start(scratch, *arguments, *options))
-    test = start(
-        scratch,
-        "test",
-        run,
-        generated(scratch, TEST_ROWS, "csv", 1),
-        "--json",
-        stdout=subprocess.PIPE,
-    )
-    accuracy = 100 * json.loads(test.communicate()[0])["accuracy"]
+    test = generated(scratch, TEST_ROWS, "csv", 1)
+    report = torchsvm_output("test", run, test, "--json", cache=scratch / "cache")
+    accuracy = 100 * json.loads(report)["accuracy"]
     metrics = json.loads((run / "metrics.json").read_text())
     print(
         f"torchsvm {train.name} {' '.join(map(str, options))}: {accuracy:.2f}% in {seconds:.1f} s "
@@ -83,12 +71,12 @@ def score(predict, scratch):
     return 100 * np.mean(np.concatenate([predict(x) == y for x, y in batches]))
 
 
-def memory(scratch):
-    from sklearnex.svm import SVC
-
-    model = SVC(cache_size=4000).fit(*next(read_csv(generated(scratch, RACE_ROWS, "csv"), 50_000)))
-    print(f"exact SVC on 50,000 rows: {score(model.predict, scratch):.2f}%", flush=True)
-    for rows in (5_000_000, 50_000_000):
+def memory(arguments):
+    scratch = arguments.scratch
+    x, y = next(read_csv(generated(scratch, arguments.rows, "csv"), 50_000))
+    model = estimator("intelex", {}).fit(x, y)
+    print(f"exact SVC on {len(y):,} rows: {score(model.predict, scratch):.2f}%", flush=True)
+    for rows in (arguments.rows, 10 * arguments.rows):
         train = generated(scratch, rows, "npy")
         fit(scratch, train)
         seconds, peak = watched(
@@ -97,13 +85,13 @@ def memory(scratch):
         print(f"  predict on one part: {seconds:.1f} s, {peak:.0f} MB", flush=True)
 
 
-def sklearn_pipeline(name, scratch):
+def sklearn_pipeline(name, scratch, train):
     from sklearn import kernel_approximation
     from sklearn.linear_model import SGDClassifier
 
     started, features = time.perf_counter(), None
     model = SGDClassifier(alpha=1e-6, average=True, random_state=0)
-    for x, y in read_csv(generated(scratch, RACE_ROWS, "csv")):
+    for x, y in read_csv(train):
         if features is None:
             kind, classes = getattr(kernel_approximation, name), np.unique(y)
             features = kind(
@@ -114,18 +102,19 @@ def sklearn_pipeline(name, scratch):
     return score(lambda x: model.predict(features.transform(x)), scratch), seconds
 
 
-def race(scratch):
-    train = generated(scratch, RACE_ROWS, "csv")
+def race(arguments):
+    scratch = arguments.scratch
+    train = generated(scratch, arguments.rows, "csv")
     generated(scratch, TEST_ROWS, "csv", 1)
     for name in ("Nystroem", "RBFSampler"):
-        accuracy, seconds = in_own_process(sklearn_pipeline, name, scratch)
+        accuracy, seconds = in_own_process(sklearn_pipeline, name, scratch, train)
         print(
             f"scikit-learn {name}(1024) + SGDClassifier: {accuracy:.2f}% in {seconds:.1f} s",
             flush=True,
         )
     fit(scratch, train)
     fit(scratch, train, "--model.max_iter", 32)
-    join_for_vowpal_wabbit(scratch)
+    join_for_vowpal_wabbit(scratch, arguments.rows)
     for _ in range(3):
         vowpal_wabbit(scratch)
         fit(scratch, train, "--model.kernel", "linear")
@@ -134,18 +123,20 @@ def race(scratch):
 
 
 def after_imports(scratch, train):
-    from torchsvm.cli import fit
+    from torchsvm.cli import main
 
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(SystemExit):
+        main(["fit", "--help"])  # which does the imports
     shutil.rmtree(scratch / "cache")
     options = ["--overwrite", "--data.holdout", "0", "--model.kernel", "linear"]
     paths = ["--out", scratch / "run", "--data.train", train, "--data.cache_dir", scratch / "cache"]
     with contextlib.redirect_stderr(io.StringIO()):
-        return timed(fit.run, [*options, *map(str, paths)])[1]
+        return timed(main, ["fit", *options, *map(str, paths)])[1]
 
 
-def join_for_vowpal_wabbit(scratch):
+def join_for_vowpal_wabbit(scratch, rows):
     files = {
-        "train": generated(scratch, RACE_ROWS, "vw"),
+        "train": generated(scratch, rows, "vw"),
         "test": generated(scratch, TEST_ROWS, "vw", 1),
     }
     for split, folder in files.items():
@@ -155,19 +146,20 @@ def join_for_vowpal_wabbit(scratch):
 
 
 def vowpal_wabbit(scratch):
-    vw = [sys.executable, "-m", "vowpalwabbit", "--quiet", "--loss_function", "hinge"]
+    vw = ["-m", "vowpalwabbit", "--quiet", "--loss_function", "hinge"]
     model, scores = scratch / "model.vw", scratch / "scores.txt"
-    _, seconds = timed(subprocess.check_call, [*vw, "-d", scratch / "train.vw", "-f", model])
-    subprocess.check_call([*vw, "-t", "-i", model, "-d", scratch / "test.vw", "-p", scores])
+    _, seconds = timed(python_output, *vw, "-d", scratch / "train.vw", "-f", model)
+    python_output(*vw, "-t", "-i", model, "-d", scratch / "test.vw", "-p", scores)
     labels = np.loadtxt(scratch / "test.vw", usecols=0)
     accuracy = 100 * np.mean(np.sign(np.loadtxt(scores)) == labels)
     print(f"Vowpal Wabbit: {accuracy:.2f}% in {seconds:.1f} s", flush=True)
 
 
-def kill(scratch, kills=20):
+def kill(arguments):
     import torch
 
-    train = generated(scratch, 500_000, "npy")
+    scratch = arguments.scratch
+    train = generated(scratch, arguments.rows // 10, "npy")
     options = ["--data.train", train, "--data.holdout", 0, "--model.n_components", 256]
     options += ["--model.tol", 1e-6, "--model.max_iter", 6000, "--checkpoint_seconds", 0.05]
     whole, cut, rng = scratch / "whole", scratch / "cut", random.Random(0)
@@ -175,7 +167,7 @@ def kill(scratch, kills=20):
     watched(start(scratch, "fit", "--out", whole, "--overwrite", *options))
     importing = timed(start(scratch, "fit", "--help").wait)[1]
     steps = []
-    for _ in range(kills):
+    for _ in range(arguments.kills):
         process = start(scratch, "fit", "--out", cut, "--resume", *options)
         time.sleep(importing + rng.uniform(-0.5, 1.2))
         process.kill()
@@ -193,13 +185,19 @@ def kill(scratch, kills=20):
 
 TASKS = {task.__name__: task for task in (memory, race, kill)}
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+
+def add_options(parser):
+    parser.add_argument("--scratch", type=Path, required=True, help="a folder for this alone")
+    add_selection(parser, "--tasks", TASKS)
     parser.add_argument(
-        "--scratch", type=Path, required=True, help="a folder for this script alone"
+        "--rows",
+        type=int,
+        default=5_000_000,
+        help="in the race; memory also takes ten times as many, and kill takes a tenth",
     )
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    arguments = parser.parse_args()
-    print(machine())
+    parser.add_argument("--kills", type=int, default=20)
+
+
+def run(arguments):
     for task in arguments.tasks:
-        TASKS[task](arguments.scratch)
+        TASKS[task](arguments)

@@ -1,16 +1,14 @@
 """Whole tasks beside scikit-learn: linear models, tuning, probabilities, tables and start-up."""
 
-import argparse
 import json
-import subprocess
-import sys
 import tempfile
 import warnings
-from pathlib import Path
 
-import benchmark_data
 import numpy as np
-from benchmark_tools import machine, measure, timed, warm_up
+import public_sets
+from measuring import ROOT, measure, timed, warm_up
+from processes import python_output, torchsvm_output
+from shared_options import add_data, add_selection
 from sklearn import svm
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.linear_model import SGDClassifier
@@ -34,20 +32,20 @@ def show(label, model, data):
 
 
 def linear(folder):
-    data = benchmark_data.load("fashion", folder)
+    data = public_sets.load("fashion", folder)
     show("fashion SGDClassifier", SGDClassifier(n_jobs=2, random_state=0), data)
     show("fashion torchsvm", SVC(kernel="linear", C=0.1), data)
     show(
         "fashion torchsvm, stopped after 100 steps", SVC(kernel="linear", C=0.1, max_iter=100), data
     )
-    data = benchmark_data.load("sector", folder, sparse=True)
+    data = public_sets.load("sector", folder, sparse=True)
     for seed in range(3):
         show("sector LinearSVC", svm.LinearSVC(random_state=seed), data)
         show("sector torchsvm", SVC(kernel="linear", random_state=seed), data)
 
 
 def tune(folder):
-    x, y, x_test, y_test = benchmark_data.load("letter", folder)
+    x, y, x_test, y_test = public_sets.load("letter", folder)
     for label, search in [
         ("torchsvm.tune", lambda: torchsvm.tune(x, y, **GRID)),
         ("GridSearchCV", lambda: GridSearchCV(svm.SVC(), GRID, n_jobs=2).fit(x, y)),
@@ -62,8 +60,8 @@ def tune(folder):
 
 def probabilities(folder):
     for name in ("letter", "satimage"):
-        x, y, x_test, y_test = benchmark_data.load(name, folder)
-        options = (benchmark_data.LARGE | benchmark_data.SMALL)[name]
+        x, y, x_test, y_test = public_sets.load(name, folder)
+        options = public_sets.SETTINGS[name]
         for label, model in [
             ("CalibratedClassifierCV", CalibratedClassifierCV(svm.SVC(**options), n_jobs=2)),
             ("torchsvm", SVC(**options)),
@@ -74,32 +72,32 @@ def probabilities(folder):
             print(f"{name} {label:27} log loss {loss:.3f}, fit {seconds:.1f} s", flush=True)
 
 
-def command(*arguments):
-    line = [sys.executable, "-m", "torchsvm", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, check=True).stdout
-
-
 def files(folder):
     """The command line with no option but the file and its target."""
     with tempfile.TemporaryDirectory() as run:
         fit = ["fit", "--out", run, "--overwrite", "--data.train"]
         for file, target in TABLES.items():
-            output, seconds = timed(command, *fit, folder / file, "--data.target", target)
+            output, seconds = timed(torchsvm_output, *fit, folder / file, "--data.target", target)
             print(f"{file}: {output.strip()}; {seconds:.1f} s in all", flush=True)
         for name in ("svmguide1", "cod-rna"):
-            _, seconds = timed(command, *fit, folder / name / "train.svm.gz")
-            result = json.loads(command("test", run, folder / name / "test.svm.gz", "--json"))
+            _, seconds = timed(torchsvm_output, *fit, folder / name / "train.svm.gz")
+            result = json.loads(
+                torchsvm_output("test", run, folder / name / "test.svm.gz", "--json")
+            )
             print(
                 f"{name}: test accuracy {result['accuracy']:.4f}; {seconds:.1f} s in all",
                 flush=True,
             )
         output, seconds = timed(
-            command, *fit[:4], "--config", Path(__file__).parents[1] / "configs/fashion-mnist.yaml"
+            torchsvm_output, *fit[:4], "--config", ROOT / "configs/fashion-mnist.yaml"
         )
         predicted, predict = timed(
-            command, "predict", run, benchmark_data.FASHION_FOLDER / "t10k-images-idx3-ubyte.gz"
+            torchsvm_output,
+            "predict",
+            run,
+            public_sets.FASHION_FOLDER / "t10k-images-idx3-ubyte.gz",
         )
-        accuracy = np.mean(np.array(predicted.split()[1:], int) == benchmark_data.load_fashion()[3])
+        accuracy = np.mean(np.array(predicted.split()[1:], int) == public_sets.load_fashion()[3])
         print(
             f"fashion: {output.strip()} in {seconds:.1f} s; "
             f"predict gives {accuracy:.4f} in {predict:.1f} s"
@@ -107,22 +105,21 @@ def files(folder):
 
 
 def startup(_):
-    print(f"torchsvm --help {timed(command, '--help')[1]:.2f} s")
-    seconds = timed(subprocess.check_call, [sys.executable, "-c", "import lightning"])[1]
+    print(f"torchsvm --help {timed(torchsvm_output, '--help')[1]:.2f} s")
+    seconds = timed(python_output, "-c", "import lightning")[1]
     print(f"import lightning {seconds:.2f} s")
 
 
 TASKS = {task.__name__: task for task in (linear, tune, probabilities, files, startup)}
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", type=Path, required=True, help="holds NAME/train.svm.gz and so on"
-    )
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    arguments = parser.parse_args()
+
+def add_options(parser):
+    add_data(parser)
+    add_selection(parser, "--tasks", TASKS)
+
+
+def run(arguments):
     warnings.simplefilter("ignore")
-    print(machine())
     warm_up("torchsvm")
     for name in arguments.tasks:
         TASKS[name](arguments.data)

@@ -3,14 +3,13 @@
 To pass, it is at most 1.1 times scikit-learn's plus 0.01, and at most the frequencies'.
 """
 
-import argparse
 import warnings
-from pathlib import Path
 
-import benchmark_data
 import numpy as np
 import pandas as pd
+import public_sets
 from joblib import Memory
+from shared_options import add_data
 from sklearn import datasets, svm
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import log_loss
@@ -39,7 +38,7 @@ def problems(folder, seed):
         return x[train], y[train], x[test], y[test]
 
     def public(name):
-        x, y, x_test, y_test = benchmark_data.load(name, folder)
+        x, y, x_test, y_test = public_sets.load(name, folder)
         return np.r_[x, x_test], np.r_[y, y_test]
 
     def text(name, rows):
@@ -89,10 +88,10 @@ def problems(folder, seed):
     yield "satimage, uneven", uneven, {}
     yield "satimage, uneven, balanced", uneven, BALANCED
     yield "satimage, uneven, ova", uneven, {"strategy": "ova"}
-    yield "satimage", benchmark_data.load("satimage", folder), benchmark_data.SMALL["satimage"]
+    yield "satimage", public_sets.load("satimage", folder), public_sets.SMALL["satimage"]
     yield "satimage, Nystrom", drawn(*satimage, 300), {"n_components": 512}
     yield "satimage, Fourier", drawn(*satimage, 300), {"features": "fourier", "n_components": 512}
-    yield "letter", benchmark_data.load("letter", folder), benchmark_data.LARGE["letter"]
+    yield "letter", public_sets.load("letter", folder), public_sets.LARGE["letter"]
     yield "r8", text("r8", 3000), LINEAR
     yield "banking77", text("banking77", 3000), LINEAR
     for rows in (20_000, 20_001):
@@ -110,13 +109,14 @@ def gram(a, b):
     return np.vstack([(b @ a[i : i + 256].toarray().T).T for i in range(0, a.shape[0], 256)])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
+def add_options(parser):
+    add_data(parser)
     parser.add_argument("--seed", type=int, default=0, help="draws the rows")
     parser.add_argument("--cache", help="a folder that keeps scikit-learn's results")
     parser.add_argument("--skip", nargs="*", default=[], help="words in the problems' names")
-    arguments = parser.parse_args()
+
+
+def run(arguments):
     peer, passes = Memory(arguments.cache, verbose=0).cache(peer_probabilities), []
     print(f"{'problem':42}   ours  scikit-learn  frequencies")
     for name, (x, y, x_test, y_test), options in problems(arguments.data, arguments.seed):
@@ -133,7 +133,3 @@ def main():
         line = f"{name:42} {ours:6.4f} {theirs:13.4f} {constant:12.4f}"
         print(line + "  MISS" * (not passes[-1]), flush=True)
     print(f"{sum(passes)} of {len(passes)} pass")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,31 +1,34 @@
-"""Accuracy against fit time, from benchmark.py's JSON and fits at looser tolerances."""
+"""Accuracy against fit time, from the figures of `sets` and from fits at looser tolerances."""
 
-import argparse
 import json
 from pathlib import Path
 
-import benchmark_data
-from benchmark_tools import estimator, measure, warm_up
+import public_sets
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from measuring import estimator, measure, warm_up
+from shared_options import add_data
 
 LOOSER_TOLERANCES = (1.0, 0.3)
 PEERS = {"sklearn": ("scikit-learn", "s"), "intelex": ("scikit-learn-intelex", "^")}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", type=Path, help="benchmark.py's --json")
+def add_options(parser):
+    parser.add_argument("figures", type=Path, help="what `sets --json` wrote")
     parser.add_argument("picture", type=Path)
-    parser.add_argument("--data", type=Path, required=True)
-    arguments = parser.parse_args()
+    add_data(parser)
+
+
+def run(arguments):
     results = json.loads(arguments.figures.read_text())
     warm_up("torchsvm")
     figure = Figure(figsize=(10, 5.5), layout="constrained")
-    for axes, (name, options) in zip(
-        figure.subplots(2, 3).flat, benchmark_data.LARGE.items(), strict=True
-    ):
-        data = benchmark_data.load(name, arguments.data)
+    measured = {name: options for name, options in public_sets.LARGE.items() if name in results}
+    if not measured:
+        raise SystemExit(f"{arguments.figures} holds none of {', '.join(public_sets.LARGE)}")
+    for place, (name, options) in enumerate(measured.items(), 1):
+        axes = figure.add_subplot(2, 3, place)
+        data = public_sets.load(name, arguments.data)
         runs = [
             measure(estimator("torchsvm", options | {"tol": tol}), *data)
             for tol in LOOSER_TOLERANCES
@@ -43,7 +46,3 @@ def main():
         axes.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(arguments.picture, dpi=100)
-
-
-if __name__ == "__main__":
-    main()

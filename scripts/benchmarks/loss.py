@@ -1,14 +1,11 @@
-"""Time HingeLoss beside cross-entropy: the loss alone, and inside a whole training step.
+"""Time HingeLoss beside cross-entropy: the loss alone, and inside a whole training step."""
 
-python scripts/benchmark_loss.py
-"""
-
-import argparse
 import functools
 import statistics
 import time
 
 import torch
+from shared_options import add_device
 from torch import nn
 
 import torchsvm
@@ -80,11 +77,13 @@ def median_milliseconds(jobs, seconds, device):
     return [1000 * statistics.median(taken[1:]) for taken in times]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", type=torch.device, default="cpu")
+def add_options(parser):
+    add_device(parser)
     parser.add_argument("--seconds", type=float, default=3, help="time spent on each row")
-    args = parser.parse_args()
+
+
+def run(arguments):
+    device = torch.device(arguments.device)
     cases = {
         f"loss {rows:,} x {classes:,}": functools.partial(loss_jobs, rows, classes)
         for rows, classes in [(4096, 1000), (512, 32000)]
@@ -92,9 +91,5 @@ def main():
     cases |= {f"step {name}": functools.partial(step_jobs, *case) for name, case in STEPS.items()}
     print(f"{f'{torch.get_num_threads()} thread(s)':38}{'softmax ms':>11}{'hinge ms':>10}  ratio")
     for name, make_jobs in cases.items():
-        softmax, hinge = median_milliseconds(make_jobs(args.device), args.seconds, args.device)
+        softmax, hinge = median_milliseconds(make_jobs(device), arguments.seconds, device)
         print(f"{name:38}{softmax:11.2f}{hinge:10.2f}{hinge / softmax:7.2f}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

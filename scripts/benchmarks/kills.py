@@ -1,12 +1,9 @@
 """Kills --overwrite runs with SIGKILL, and checks that each leaves the old model or the new one.
 
-    python scripts/kill_overwrites.py --kills 20
-
 Runs are forked with the libraries loaded, so that no kill is spent on an import. Saving takes
 only milliseconds, so a second series of kills aims at it. Each killed run is then resumed.
 """
 
-import argparse
 import io
 import multiprocessing
 import os
@@ -35,10 +32,11 @@ PAIRS = {
     "no backbone": ("--model.C 1", "--model.C 30"),
     "frozen backbone": (f"{BACKBONE} [8,32,16]", f"{BACKBONE} [8,64,16] --model.random_state 1"),
 }
-SAVING_SECONDS = 0.01
+SAVING_SECONDS = 0.01  # kills that aim at the save are spread over this long
 PRELOADED = [
-    "__main__",
-    "torchsvm.cli.fit",
+    "lightning.pytorch",
+    "jsonargparse",
+    "pyarrow",
     "torchsvm.examples",
     "sklearn.exceptions",
     "torch._dynamo",
@@ -54,11 +52,11 @@ def command(line: str) -> str:
     return output.getvalue()
 
 
-def answers(run: str) -> tuple[str, str, list[list[float]]]:
+def answers(folder: str) -> tuple[str, str, list[list[float]]]:
     """What each way of opening the run gives."""
-    scores = torchsvm.load_network(run)(torch.tensor(np.load("rows.npz")["x"]))
-    labels = command(f"predict {run} rows.npz --probabilities")
-    return labels, command(f"test {run} rows.npz --json"), scores.tolist()
+    scores = torchsvm.load_network(folder)(torch.tensor(np.load("rows.npz")["x"]))
+    labels = command(f"predict {folder} rows.npz --probabilities")
+    return labels, command(f"test {folder} rows.npz --json"), scores.tolist()
 
 
 def start(line: str) -> BaseProcess:
@@ -106,17 +104,18 @@ def is_saving() -> bool:
     return any(name.startswith(".tensors-") for name in os.listdir("run"))
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_options(parser):
     parser.add_argument("--kills", type=int, default=20, help="in each series")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    x = np.random.default_rng(options.seed).normal(size=(1500, 8)).astype(np.float32)
+
+
+def run(arguments):
+    x = np.random.default_rng(arguments.seed).normal(size=(1500, 8)).astype(np.float32)
     os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"  # killed runs leave semaphores
     results = []
     for name, pair in PAIRS.items():
         print(name)
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             np.savez("rows.npz", x=3 * x + 10, y=np.abs(x[:, :3]).argmax(1))
-            results.append(kill_runs(*pair, options.kills, random.Random(options.seed)))
+            results.append(kill_runs(*pair, arguments.kills, random.Random(arguments.seed)))
     sys.exit(not all(results))

@@ -1,21 +1,28 @@
 """The LightningModule and the command line behind `fit` and `predict`, so one timer suits all."""
 
-import os
-import subprocess
-import sys
+import logging
+from functools import partial
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from measuring import PEER_CACHE_MB
+from processes import python_output
 
 from torchsvm import SVMDataModule, SVMModule
-from torchsvm.training.quiet import QUIET_TRAINER, without_lightning_advice
 
+QUIET_TRAINER = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+}
 PEER_FIT = """
 import pickle, numpy
 from sklearn.svm import SVC
 rows = numpy.load("train.npz")
-pickle.dump(SVC(**{}, cache_size=4000).fit(rows["x"], rows["y"]), open("peer.pickle", "wb"))
+pickle.dump(SVC(**{}).fit(rows["x"], rows["y"]), open("peer.pickle", "wb"))
 """
 PEER_PREDICT = """
 import pickle, numpy
@@ -28,17 +35,18 @@ class Module:
 
     def __init__(self, options, device):
         self.module, self.device = SVMModule(**options), torch.device(device)
+        logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
 
     def fit(self, x, y):
-        with without_lightning_advice():
-            trainer = Trainer(accelerator=self.device.type, devices=1, **QUIET_TRAINER)
-            trainer.fit(self.module, SVMDataModule((x, y)))
+        trainer = Trainer(accelerator=self.device.type, devices=1, max_epochs=-1, **QUIET_TRAINER)
+        trainer.fit(self.module, SVMDataModule((x, y)))
+        self.classes = np.unique(y)
         self.module.to(self.device)
 
     @torch.no_grad()
     def predict(self, x):
         indices = self.module(torch.as_tensor(x, device=self.device)).argmax(1)
-        return np.array(self.module.classifier.classes)[indices.cpu().numpy()]
+        return self.classes[indices.cpu().numpy()]
 
 
 class CommandLine:
@@ -46,11 +54,12 @@ class CommandLine:
 
     def __init__(self, options, folder, is_peer):
         self.options, self.folder, self.is_peer = options, folder, is_peer
+        self._python = partial(python_output, cwd=folder, cache=folder)
 
     def fit(self, x, y):
         np.savez(self.folder / "train.npz", x=x, y=y)
         if self.is_peer:
-            return self._python("-c", PEER_FIT.format(self.options))
+            return self._python("-c", PEER_FIT.format(self.options | {"cache_size": PEER_CACHE_MB}))
         line = (
             "fit --out run --overwrite --data.train train.npz --data.holdout 0 --data.scale false"
         )
@@ -62,13 +71,3 @@ class CommandLine:
         ours = ["-m", "torchsvm", "predict", "run", "new.npy"]
         output = self._python(*["-c", PEER_PREDICT] if self.is_peer else ours)
         return np.array(output.split()[1:], int)
-
-    def _python(self, *arguments):
-        return subprocess.run(
-            [sys.executable, *arguments],
-            cwd=self.folder,
-            env=os.environ | {"TORCHSVM_CACHE": str(self.folder)},
-            capture_output=True,
-            text=True,
-            check=True,
-        ).stdout

@@ -4,19 +4,19 @@ The peer is scikit-learn's exact SVC unless the line names another. It has only 
 plain hinge, so other strategies and losses are other models and may differ in accuracy.
 """
 
-import argparse
-import sys
 import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import benchmark_data
 import numpy as np
-from benchmark_interfaces import CommandLine, Module
-from benchmark_tools import estimator, machine, measure, warm_up
+from interfaces import CommandLine, Module
+from measuring import estimator, measure, warm_up
+from problems import documents
+from public_sets import SETTINGS, load
 from scipy import sparse
+from shared_options import add_data, add_device, add_selection
 from sklearn.datasets import make_classification
 from sklearn.kernel_approximation import Nystroem, RBFSampler
 from sklearn.linear_model import SGDClassifier
@@ -24,14 +24,10 @@ from sklearn.metrics.pairwise import laplacian_kernel
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from problems import documents
-
 ROWS = 5000
-SETTINGS = benchmark_data.LARGE | benchmark_data.SMALL
 
 
-class Cell(NamedTuple):
+class Case(NamedTuple):
     label: str
     data: Any
     options: dict  # for torchsvm, and for the peer unless that is a model already
@@ -40,7 +36,7 @@ class Cell(NamedTuple):
 
 
 def sample(name, folder, rows=ROWS):
-    x, y, x_test, y_test = benchmark_data.load(name, folder)
+    x, y, x_test, y_test = load(name, folder)
     train, test = (np.random.default_rng(0).permutation(len(labels)) for labels in (y, y_test))
     return x[train[:rows]], y[train[:rows]], x_test[test[:ROWS]], y_test[test[:ROWS]]
 
@@ -61,15 +57,15 @@ def settings(folder):
         data, base = sample(name, folder), SETTINGS[name]
         for C, gamma in ((0.01, 1), (100, 1), (1, 0.01), (1, 100), (100, 0.01)):
             options = {"C": base["C"] * C, "gamma": base["gamma"] * gamma}
-            yield Cell(f"{name} C x {C}, gamma x {gamma}", data, options)
+            yield Case(f"{name} C x {C}, gamma x {gamma}", data, options)
         x, y, *test = data
         rng = np.random.default_rng(1)
         noisy = np.where(rng.random(len(y)) < 0.2, rng.permutation(y), y)
-        yield Cell(f"{name} 20% random labels", (x, noisy, *test), base)
+        yield Case(f"{name} 20% random labels", (x, noisy, *test), base)
         kept = (y == y.min()) | (rng.random(len(y)) < 0.1)
-        yield Cell(f"{name} imbalanced", (x[kept], y[kept], *test), base)
+        yield Case(f"{name} imbalanced", (x[kept], y[kept], *test), base)
         for kernel in ("linear", "poly", "sigmoid"):
-            yield Cell(f"{name} {kernel}", data, {"kernel": kernel})
+            yield Case(f"{name} {kernel}", data, {"kernel": kernel})
 
 
 def models(folder):
@@ -80,84 +76,80 @@ def models(folder):
         "features": ("nystrom", "fourier"),
     }.items():
         for value in values:
-            yield Cell(f"satimage {value}", data, base | {key: value}, estimator("sklearn", base))
+            yield Case(f"satimage {value}", data, base | {key: value}, estimator("sklearn", base))
     for name, kind in (("nystrom", Nystroem), ("fourier", RBFSampler)):
         features = kind(gamma=base["gamma"], n_components=2048, random_state=0)
         peer = make_pipeline(features, estimator("sklearn", {"C": base["C"], "kernel": "linear"}))
-        yield Cell(f"satimage {name}, as many features", data, base | {"features": name}, peer)
+        yield Case(f"satimage {name}, as many features", data, base | {"features": name}, peer)
     peer = estimator("sklearn", {"kernel": partial(laplacian_kernel, gamma=0.2)})
-    yield Cell("satimage laplacian", data, {"kernel": "laplacian", "gamma": 0.2}, peer)
+    yield Case("satimage laplacian", data, {"kernel": "laplacian", "gamma": 0.2}, peer)
 
 
 def layouts(folder):
     data = [part.astype(np.float64) for part in sample("satimage", folder)]
-    yield Cell("satimage float64", data, SETTINGS["satimage"])
+    yield Case("satimage float64", data, SETTINGS["satimage"])
     x, y, x_test, y_test = sample("a9a", folder)
-    yield Cell("a9a sparse", (sparse.csr_matrix(x), y, sparse.csr_matrix(x_test), y_test), {})
-    data = benchmark_data.load("reuters", folder, sparse=True)
+    yield Case("a9a sparse", (sparse.csr_matrix(x), y, sparse.csr_matrix(x_test), y_test), {})
+    data = load("reuters", folder, sparse=True)
     for kernel in ("rbf", "linear"):
-        yield Cell(f"reuters sparse {kernel}", data, {"kernel": kernel})
+        yield Case(f"reuters sparse {kernel}", data, {"kernel": kernel})
     for rows, words, classes in ((50_000, 100_000, 20), (300_000, 1_000_000, 2)):
         data, label = split(*documents(rows + ROWS, words, classes, 100)), f"{classes} classes"
         peer = LinearSVC(loss="hinge")
-        yield Cell(f"{rows} documents, {label}", data, {"kernel": "linear"}, peer)
+        yield Case(f"{rows} documents, {label}", data, {"kernel": "linear"}, peer)
 
 
 def sizes(_):
-    yield Cell("generated, 100 classes", generated(8000, 100), {})
-    yield Cell("generated, 500 features", generated(20_000, 2, 500), {}, "intelex")
+    yield Case("generated, 100 classes", generated(8000, 100), {})
+    yield Case("generated, 500 features", generated(20_000, 2, 500), {}, "intelex")
     for rows in (200, 2000, 20_000, 100_000):
-        yield Cell(f"generated, {rows} rows", generated(rows, 2), {}, "intelex")
+        yield Case(f"generated, {rows} rows", generated(rows, 2), {}, "intelex")
     data = generated(1_000_000, 2)
-    yield Cell("generated, 1M rows, linear", data, {"kernel": "linear"}, SGDClassifier())
-    yield Cell("generated, 1M rows", data, {}, SGDClassifier())
+    yield Case("generated, 1M rows, linear", data, {"kernel": "linear"}, SGDClassifier())
+    yield Case("generated, 1M rows", data, {}, SGDClassifier())
 
 
 def interfaces(folder):
     for name, rows in (("satimage", ROWS), ("letter", None), ("a9a", None)):
         data = sample(name, folder, rows)
         for interface in ("module", "command line"):
-            yield Cell(f"{name}, {interface}", data, SETTINGS[name], interface=interface)
+            yield Case(f"{name}, {interface}", data, SETTINGS[name], interface=interface)
 
 
 GROUPS = {group.__name__: group for group in (settings, models, layouts, sizes, interfaces)}
 
 
-def compare(cell, device, scratch):
-    if cell.interface == "command line":
-        tools = (CommandLine(cell.options, scratch, is_peer) for is_peer in (False, True))
-        return [measure(tool, *cell.data, calls=3) for tool in tools]
-    ours = estimator("torchsvm", cell.options | {"device": device})
-    if cell.interface == "module":
-        ours = Module(cell.options, device)
-    peer = estimator(cell.peer, cell.options) if isinstance(cell.peer, str) else cell.peer
-    return [measure(tool, *cell.data) for tool in (ours, peer)]
+def compare(case, device, scratch):
+    if case.interface == "command line":
+        tools = (CommandLine(case.options, scratch, is_peer) for is_peer in (False, True))
+        return [measure(tool, *case.data, calls=3) for tool in tools]
+    ours = estimator("torchsvm", case.options | {"device": device})
+    if case.interface == "module":
+        ours = Module(case.options, device)
+    peer = case.peer
+    if isinstance(peer, str):
+        warm_up(peer)
+        peer = estimator(peer, case.options)
+    return [measure(tool, *case.data) for tool in (ours, peer)]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", type=Path, required=True, help="holds NAME/train.svm.gz and so on"
-    )
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--device", default="cpu", help="for torchsvm")
-    arguments = parser.parse_args()
+def add_options(parser):
+    add_data(parser)
+    add_selection(parser, "--groups", GROUPS)
+    add_device(parser)
+
+
+def run(arguments):
     warnings.simplefilter("ignore")
-    print(machine())
-    for tool in ("torchsvm", "intelex"):
-        warm_up(tool)
+    warm_up("torchsvm")
     titles = ("accuracy %", "fit s", "predict s", "one row ms")
     print("torchsvm / peer".ljust(36), *(title.rjust(15) for title in titles))
-    for cell in (cell for name in arguments.groups for cell in GROUPS[name](arguments.data)):
+    for case in (case for name in arguments.groups for case in GROUPS[name](arguments.data)):
         with tempfile.TemporaryDirectory() as scratch:
-            ours, theirs = compare(cell, arguments.device, Path(scratch))
+            ours, theirs = compare(case, arguments.device, Path(scratch))
         scales = {"accuracy": 1, "fit": 1, "predict": 1, "one_row": 1e3}
         figures = [f"{k * ours[key]:7.2f} {k * theirs[key]:7.2f}" for key, k in scales.items()]
-        peer = cell.peer if isinstance(cell.peer, str) else type(cell.peer).__name__
+        peer = case.peer if isinstance(case.peer, str) else type(case.peer).__name__
         notes = [peer] * (peer not in ("sklearn", "SVC")) + ["warns"] * ours["warned"]
         notes += ["LESS ACCURATE"] * (ours["accuracy"] < theirs["accuracy"] - 0.5)
-        print(f"{cell.label:36}", *figures, *notes, flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        print(f"{case.label:36}", *figures, *notes, flush=True)

@@ -15,6 +15,7 @@ LARGE = {
     "letter": {"C": 16, "gamma": 4},
 }
 SMALL = {"usps": {"C": 10, "gamma": "scale"}, "satimage": {"C": 4, "gamma": 2}}
+SETTINGS = LARGE | SMALL
 
 
 def load_fashion(folder=FASHION_FOLDER):

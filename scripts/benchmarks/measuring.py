@@ -1,18 +1,19 @@
-"""What the benchmarks share: the tools under test, timers and a memory gauge."""
+"""The tools under test, timers and a memory gauge."""
 
-import multiprocessing
 import os
 import platform
 import threading
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import psutil
 
-PEER_CACHE_MB = 4000
+ROOT = Path(__file__).parents[2]
+PEER_CACHE_MB = 4000  # twenty times the default, so that the peers are timed at their best
 
 
 def estimator(tool, options, seed=0):
@@ -80,6 +81,7 @@ def measure(model, x, y, x_test, y_test, calls=30):
     }
 
 
+@cache
 def warm_up(tool):
     """Every tool finishes its imports on a toy problem before it is timed."""
     x = np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32)
@@ -88,11 +90,6 @@ def warm_up(tool):
 
 def mean_of(runs):
     return {key: float(np.mean([run[key] for run in runs])) for key in runs[0]}
-
-
-def in_own_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def geometric_mean(values):

@@ -1,0 +1,48 @@
+"""Measures torchsvm's accuracy, speed and memory. Run nothing else meanwhile.
+
+Each command is a module of this folder with `add_options(parser)` and `run(arguments)`.
+"""
+
+import argparse
+import sys
+from importlib import import_module
+
+from measuring import ROOT, machine
+
+COMMANDS = {
+    "sets": "the public sets, beside scikit-learn's SVC and scikit-learn-intelex",
+    "plot": "draw accuracy against fit time, from the figures of `sets`",
+    "matrix": "other kernels, settings, layouts, sizes and interfaces, beside peers",
+    "tasks": "whole tasks: linear models, tuning, probabilities, tables and start-up",
+    "probabilities": "the log loss of default probabilities on small and uneven data",
+    "scale": "streamed training on millions of generated rows",
+    "kills": "kill --overwrite runs, and check the model that each leaves",
+    "heads": "small networks with a softmax head and with SVM heads",
+    "frozen-heads": "an RBF head beside logistic regression, on a frozen ResNet-18",
+    "loss": "the time of HingeLoss beside cross-entropy",
+    "device": "two workloads for a GPU",
+}
+
+
+def main():
+    program = "python scripts/benchmarks"
+    parser = argparse.ArgumentParser(
+        program,
+        description=__doc__.splitlines()[0],
+        epilog=f"Run '{program} COMMAND --help' for a command's options.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(sys.argv[1:2]).command
+    sys.path += [str(ROOT / folder) for folder in ("scripts", "tests")]  # they generate data
+    command = import_module(name.replace("-", "_"))  # only now, as each needs other libraries
+    parser = argparse.ArgumentParser(f"{program} {name}", description=command.__doc__)
+    command.add_options(parser)
+    arguments = parser.parse_args(sys.argv[2:])
+    print(machine(), flush=True)
+    command.run(arguments)
+
+
+if __name__ == "__main__":
+    main()
