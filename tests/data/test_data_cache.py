@@ -38,7 +38,7 @@ def stores(cache):
 
 def test_a_file_is_parsed_again_only_when_it_changes(write, fit, cache):
     path = write(TEXT)
-    with mock.patch.object(loading, "ingest", wraps=loading.ingest) as ingest:
+    with mock.patch.object(loading, "write_store", wraps=loading.write_store) as ingest:
         read_training_data(path, holdout=0.5, scale=True)
         fit(path)
         assert ingest.call_count == 1

@@ -117,7 +117,7 @@ def test_the_first_saved_version_stays_readable_and_newer_ones_are_refused():
 
 
 def test_the_holdout_is_stratified_and_takes_no_part_in_the_schema(save, monkeypatch):
-    monkeypatch.setattr("torchsvm.data.store.holdout._BLOCK", 64)
+    monkeypatch.setattr("torchsvm.data.sampling._BLOCK_ROWS", 64)
     path = save(np.arange(1001.0)[:, None] ** 2, np.repeat([0, 1, 2], [900, 100, 1]))
     train, held, schema = read_training_data(path, holdout=0.2, scale=True)
     assert np.bincount(train.load().y).tolist() == train.class_counts.tolist() == [720, 80, 1]

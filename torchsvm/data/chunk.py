@@ -16,7 +16,7 @@ from torchsvm.data.notation import Notation
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.spelling import Lookup, fold_name
 
-CHUNK_VALUES = 1 << 19
+CHUNK_VALUES = 1 << 19  # 4 MB as float64, like a block of text
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 USUAL_TARGETS = ("label", "labels", "target", "class", "y")
 

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from torchsvm.data.chunk import Chunk
@@ -16,15 +15,16 @@ from torchsvm.data.options import ReadOptions
 from torchsvm.data.readers import read_chunks
 from torchsvm.data.readers.files import Source, find_files
 from torchsvm.data.readers.request import Request
+from torchsvm.data.sampling import holdout_masks, holdout_sizes, spans
 from torchsvm.data.schema import Schema
-from torchsvm.data.spelling import Lookup
 from torchsvm.data.store.cache import cached_store
 from torchsvm.data.store.dataset import StoredDataset
 from torchsvm.data.store.files import StoreWriter
-from torchsvm.data.store.holdout import holdout_counts, split
-from torchsvm.data.table.encoder import Transcriber
-from torchsvm.data.table.ingest import ingest
-from torchsvm.data.table.schema_fitting import Scale, learn
+from torchsvm.data.store.holdout import split_rows
+from torchsvm.data.table.class_target import StoredTarget
+from torchsvm.data.table.encoder import ChunkEncoder
+from torchsvm.data.table.ingest import write_store
+from torchsvm.data.table.schema_fitting import Scale, fit_schema
 
 
 def read_training_data(
@@ -59,25 +59,28 @@ def read_training_data(
     files, reading = find_files(source), ReadOptions(**options)
 
     def build(writer: StoreWriter) -> None:
-        ingest(_chunks(files, Request.for_training(reading), progress), reading, writer)
+        write_store(_chunks(files, Request.for_training(reading), progress), reading, writer)
 
     store = cached_store(files, asdict(reading), build, cache_dir)
-    class_of_code = np.array(list(map(Lookup(store.notes["classes"]), store.notes["labels"])))
-    counts = np.bincount(class_of_code, store.notes["label_counts"]).astype(np.int64)
+    target = StoredTarget(store.notes["target"])
     if max_holdout_rows is not None:
         holdout = min(holdout, max_holdout_rows / len(store))
-    held = holdout_counts(counts, holdout, fold)
+    strata, sizes = target.stratum_of_code, target.stratum_sizes
+    held = holdout_sizes(sizes, holdout, fold)
     rows = held_rows = None
     if held.any():
-        rows, held_rows = split(store, class_of_code, counts, held, seed, fold * holdout)
-    schema, encode, variance = learn(store, rows, scale, reading)
-    train = StoredDataset(store, schema, rows, encode, class_of_code)
-    train.class_counts = counts - held
+        blocks = (strata[store.labels[span]] for span in spans(len(store)))
+        rows, held_rows = split_rows(
+            store, holdout_masks(blocks, sizes, held, seed, fold * holdout)
+        )
+    schema, encode, variance = fit_schema(store, rows, target.classes, scale, reading)
+    train = StoredDataset(store, schema, rows, encode, strata)
+    train.class_counts = sizes - held
     if variance is not None:
         train.variance = variance
     if held_rows is None:
         return train, None, schema
-    return train, StoredDataset(store, schema, held_rows, encode, class_of_code), schema
+    return train, StoredDataset(store, schema, held_rows, encode, strata), schema
 
 
 def read_data(
@@ -111,7 +114,7 @@ def stream(
     """
     request = Request.after_training(ReadOptions(**options), schema)
     chunks = _chunks(find_files(source, allow_pipes=True), request, progress)
-    yield from Transcriber(schema, request.target).batches(chunks, labels)
+    yield from ChunkEncoder(schema, request.target).batches(chunks, labels)
 
 
 def _chunks(files: Sequence[Path], request: Request, progress: bool) -> Iterator[Chunk]:

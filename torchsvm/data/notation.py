@@ -9,14 +9,14 @@ from datetime import UTC, datetime
 
 from torchsvm.data.errors import DataError
 from torchsvm.data.options import ReadOptions
-from torchsvm.data.spelling import Value, fold
+from torchsvm.data.spelling import Value
 
-_NEVER_CLASSES = ("", "?", "NaN")
-_DOUBTFUL_CLASSES = (
+ALWAYS_MISSING = ("", "?", "NaN")
+USUALLY_MISSING = (
     *("NA", "N/A", "null", "<NA>", "NaT", "\\N"),
     *("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"),
 )
-MISSING = (*_NEVER_CLASSES, *_DOUBTFUL_CLASSES, "-", ".", "None")
+_MISSING_FEATURES = (*ALWAYS_MISSING, *USUALLY_MISSING, "-", ".", "None")
 SECONDS_A_DAY = 86_400
 ISO = "ISO 8601"
 _DATES = (
@@ -74,13 +74,10 @@ class Notation:
     def __init__(self, options: ReadOptions) -> None:
         self.decimal = options.decimal
         self.point_may_group = False  # in a file from a region where 1.234 can mean 1234
-        told = list(map(str, options.missing))
-        self.markers = (*MISSING, *told)
+        self.told_missing = list(map(str, options.missing))
+        self.markers = (*_MISSING_FEATURES, *self.told_missing)
         self.missing_labels = options.missing_labels
-        doubtful = () if self.missing_labels == "keep" else (*_DOUBTFUL_CLASSES, *told)
-        self.label_markers = (*_NEVER_CLASSES, *doubtful)
-        self._missing_labels = set(map(fold, self.label_markers))
-        numbers = (parse_number(word, self.decimal or ".") for word in told)
+        numbers = (parse_number(word, self.decimal or ".") for word in self.told_missing)
         self.missing_numbers = [number for number in numbers if number is not None]
         self._missing = {marker.strip().casefold() for marker in self.markers}
         self._given_date_format = options.date_format
@@ -88,10 +85,6 @@ class Notation:
 
     def is_missing(self, text: str) -> bool:
         return text.strip().casefold() in self._missing
-
-    def is_missing_label(self, label: Value) -> bool:
-        """Words such as "none" and "-" can be classes."""
-        return fold(label) in self._missing_labels
 
     def settle_decimal(self, cells: Iterable[str]) -> None:
         """Take the decimal mark under which more of these cells are numbers, if there is one."""
@@ -132,7 +125,7 @@ class Notation:
         readings = {
             candidate: [parse_date(cell, candidate) for cell in cells]
             for candidate in dict.fromkeys([*given, usual or ISO, *_DATES])
-            if any(parse_date(cell, candidate) is not None for cell in cells[:3])
+            if any(parse_date(cell, candidate) is not None for cell in cells[:3])  # saves time
         }
         fewest = min((days.count(None) for days in readings.values()), default=len(cells))
         if 2 * fewest >= len(cells):

@@ -1,28 +1,65 @@
-"""Samples and folds in which every class is represented."""
+"""Samples, folds and hold-outs in which every stratum of the targets is represented."""
+
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from torchsvm.data.dataset import Dataset
 
-LABEL_BLOCK = 1 << 18  # labels read at once, so that memory stays flat
+_BLOCK_ROWS = 1 << 18  # looked at together, so that memory stays flat
+
+
+def spans(rows: int) -> Iterator[slice]:
+    """Consecutive blocks of this many rows."""
+    return (slice(start, min(start + _BLOCK_ROWS, rows)) for start in range(0, rows, _BLOCK_ROWS))
 
 
 def stratified_sample(data: Dataset, size: int, rng: np.random.Generator) -> np.ndarray:
-    """About `size` row numbers, in order. Only the largest classes lose rows."""
+    """About `size` row numbers, in order. Only the largest strata lose rows."""
     counts = np.sort(data.class_counts)
     quotas = (size - (counts.cumsum() - counts)) / np.arange(len(counts), 0, -1)
     quota = np.append(quotas[quotas < counts], np.inf)[0]
     chance = np.append(quota / np.maximum(data.class_counts, 1), 0)  # an unknown label is -1
-    starts = range(0, len(data), LABEL_BLOCK)
-    blocks = (np.arange(start, min(start + LABEL_BLOCK, len(data))) for start in starts)
+    blocks = (np.arange(span.start, span.stop) for span in spans(len(data)))
     return np.concatenate(
         [rows[rng.random(len(rows)) < chance[data.labels(rows)]] for rows in blocks]
     )
 
 
 def fold_numbers(labels: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """The fold that holds out each row, or -1 for a class's only row, which always trains."""
+    """The fold that holds out each row, or -1 for a stratum's only row, which always trains."""
     order = rng.permutation(len(labels))
     fold_of = np.empty(len(labels), int)
-    fold_of[order[labels[order].argsort(kind="stable")]] = np.arange(len(labels)) % count
+    fold_of[order[np.concatenate(_rows_by_stratum(labels[order]))]] = np.arange(len(labels)) % count
     return np.where(np.bincount(labels)[labels] < 2, -1, fold_of)
+
+
+def holdout_sizes(sizes: np.ndarray, share: float, fold: int) -> np.ndarray:
+    """How many rows of each stratum to hold out. Training keeps at least one."""
+    start, stop = (np.round(edge * share * sizes) for edge in (fold, fold + 1))
+    return np.minimum((stop - start).astype(np.int64), sizes - 1)
+
+
+def holdout_masks(
+    blocks: Iterable[np.ndarray], sizes: np.ndarray, held: np.ndarray, seed: int, skipped: float
+) -> Iterator[np.ndarray]:
+    """Which rows to hold out of each block of strata, so that `held` go out of `sizes` in all.
+
+    Earlier folds have taken the share `skipped` of each stratum.
+    """
+    rng = np.random.default_rng(seed)
+    for strata in blocks:
+        here = np.bincount(strata, minlength=len(sizes))
+        quota = np.round(held * here / np.maximum(sizes, 1)).astype(np.int64)
+        rows, is_held = _rows_by_stratum(strata), np.zeros(len(strata), bool)
+        for stratum in np.flatnonzero(quota):
+            shuffled = np.roll(rng.permutation(rows[stratum]), -round(skipped * here[stratum]))
+            is_held[shuffled[: quota[stratum]]] = True
+        sizes, held = sizes - here, held - quota
+        yield is_held
+
+
+def _rows_by_stratum(strata: np.ndarray) -> list[np.ndarray]:
+    sizes = np.bincount(strata)
+    narrow = strata.astype(np.min_scalar_type(len(sizes)))  # NumPy sorts these in linear time
+    return np.split(narrow.argsort(kind="stable"), sizes.cumsum()[:-1])

@@ -8,6 +8,7 @@ Value = str | int | float | bool
 
 _NUMERAL = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,2})?", re.IGNORECASE)
 _WHOLE = re.compile(r"([+-]?(?:0|[1-9]\d{0,99}))(?:\.0*)?")
+_MOST_WORDS = 50_000  # bounds the memory that a column of free text can take
 
 
 def canonical(value: Value) -> Value:
@@ -53,6 +54,17 @@ class Lookup:
         return self._folded.get(self._key(value), -1) if index is None else index
 
 
+class Vocabulary(dict[Value, int]):
+    """The distinct values of a column, numbered as they turn up."""
+
+    def code(self, value: Value) -> int:
+        return self.setdefault(canonical(value), len(self))
+
+    @property
+    def is_overfull(self) -> bool:
+        return len(self) > _MOST_WORDS
+
+
 def merge_spellings(values: Sequence[Value], counts: Sequence[int]) -> dict[Value, int]:
     """The count of each distinct thing under its commonest spelling, commonest first."""
     merged: dict[Value, int] = {}
@@ -60,7 +72,8 @@ def merge_spellings(values: Sequence[Value], counts: Sequence[int]) -> dict[Valu
     for count, value in sorted(zip(counts, values, strict=True), key=lambda pair: -pair[0]):
         key = fold(value)
         name = commonest.setdefault(key, value)
-        # In short codes case carries meaning ("a" and "A", "Aa" and "AA"), unless it is a slip.
+        # In short codes case carries meaning ("a" and "A", "Aa" and "AA"), unless it is a slip:
+        # a spelling under a quarter as common as the usual one.
         is_code = len(key) <= 2 and key != "no" and str(value).isascii() and str(value).isalpha()
         if is_code and 4 * count >= merged.get(name, 0):
             name = value

@@ -80,7 +80,7 @@ def _read(path: Path, request: Request) -> Iterator[Chunk]:
 
 def _format(path: Path, encoding: str) -> str:
     with open_bytes(path) as stream:
-        head = stream.read(1 << 14)
+        head = stream.read(1 << 14)  # enough to get past the comments that may open LIBSVM text
     known = [name for magic, name in _BY_MAGIC.items() if re.match(magic, head, re.DOTALL)]
     known += [_BY_SUFFIX[s] for s in reversed(Path(path.name.lower()).suffixes) if s in _BY_SUFFIX]
     if known:

@@ -16,9 +16,9 @@ import pyarrow.csv
 
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError
-from torchsvm.data.notation import Notation
+from torchsvm.data.notation import ALWAYS_MISSING, Notation
 from torchsvm.data.readers.header import is_title
-from torchsvm.data.readers.layout import Dialect, Layout, Record, detect
+from torchsvm.data.readers.layout import Dialect, Layout, Record, detect_layout
 from torchsvm.data.readers.request import Request
 from torchsvm.data.readers.text import Block, count, parse_blocks, read_blocks
 
@@ -35,7 +35,7 @@ def read_table(
     if (first := next(blocks, None)) is None:
         return
     notation = Notation(request)
-    layout = detect(first, request, notation, dialect)
+    layout = detect_layout(first, request, notation, dialect)
     notation.point_may_group = layout.dialect.separator == ";"
     notation.settle_decimal(chain.from_iterable(layout.rows))
     conversion = _conversion(layout, notation)
@@ -61,7 +61,8 @@ def _conversion(layout: Layout, notation: Notation) -> Any:
     # Where a point may yet turn out to group thousands, pyarrow must not read one.
     number = "int64" if notation.point_may_group and not notation.decimal else "float64"
     types = {}
-    markers = notation.label_markers if notation.missing_labels == "keep" else notation.markers
+    # Words such as NA must reach the target as text if they are to be kept.
+    markers = ALWAYS_MISSING if notation.missing_labels == "keep" else notation.markers
     for position in range(layout.width):
         cells = {row[position] for row in layout.rows}.difference(markers)
         types[str(position)] = number if cells and all(map(plain.fullmatch, cells)) else "string"

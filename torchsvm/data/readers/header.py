@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torchsvm.data.notation import Notation, is_number
 from torchsvm.data.spelling import Lookup, fold_name
 
-_MOST_TITLE_ROWS = 30
+MOST_TITLE_ROWS = 30  # further down, a cell that reads like a column's name is data
 _LABEL_HEADINGS = ("label", "target", "class")
 
 
@@ -58,7 +58,7 @@ class FirstRows:
             is_all_names = len(found) == len(row) > 1
             return len(found) if is_all_names else sum(not is_number(cell) for cell in found)
 
-        rows = self._rows[: _MOST_TITLE_ROWS if names else 0]
+        rows = self._rows[: MOST_TITLE_ROWS if names else 0]
         scores = [matches(row) if 2 * len(row) > self._width else 0 for row in rows]
         return scores.index(max(scores)) if any(scores) else None
 

@@ -15,7 +15,7 @@ from torchsvm.data.readers.arrays import StreamedArray, array_chunks
 from torchsvm.data.readers.files import labels_file, open_bytes
 from torchsvm.data.readers.request import Request
 
-MAGIC = b"\0\0\x08"
+_MAGIC = b"\0\0\x08"
 
 
 def read(path: Path, request: Request) -> Iterator[Chunk]:
@@ -32,7 +32,7 @@ def read(path: Path, request: Request) -> Iterator[Chunk]:
 
 def _open_array(path: Path, stream: IO[bytes]) -> StreamedArray:
     magic = stream.read(4)
-    if magic[:-1] != MAGIC:
+    if magic[:-1] != _MAGIC:
         raise DataError(f"{path} is not an IDX file of unsigned bytes.")
     shape = np.frombuffer(stream.read(4 * magic[3]), ">u4").tolist()
     return StreamedArray(stream, tuple(shape), np.dtype(np.uint8))

@@ -16,8 +16,8 @@ from torchsvm.data.readers.request import Request
 from torchsvm.data.readers.text import Block
 
 _MOST_COLUMNS = 1 << 20  # each costs kilobytes, however few the rows
-_SAMPLE_LINES = 100
-_SAMPLE_BYTES = 1 << 15
+# The lines that show the layout: enough to outnumber titles, and fewer if they are long.
+_FEWEST_LINES, _MOST_LINES, _SAMPLE_BYTES = 8, 100, 1 << 15
 _ODD_QUOTING = re.compile(r"""\\["']|(^|[,;\t| ])'|\t"|^"[^"\n]*\t""", re.MULTILINE)
 
 
@@ -66,8 +66,10 @@ class Layout(NamedTuple):
     written_header: list[str] | None = None
 
 
-def detect(block: Block, request: Request, notation: Notation, dialect: Dialect | None) -> Layout:
-    lines = min(max(block.data.count(b"\n", 0, _SAMPLE_BYTES), 8), _SAMPLE_LINES)
+def detect_layout(
+    block: Block, request: Request, notation: Notation, dialect: Dialect | None
+) -> Layout:
+    lines = min(max(block.data.count(b"\n", 0, _SAMPLE_BYTES), _FEWEST_LINES), _MOST_LINES)
     head = block.lines(0, lines)
     if max(map(head.data.split(b"\n", 1)[0].count, b",;\t|")) >= _MOST_COLUMNS:
         raise DataError(f"{block.path}: a table may have at most {_MOST_COLUMNS:,} columns.")
@@ -81,6 +83,7 @@ def detect(block: Block, request: Request, notation: Notation, dialect: Dialect 
     if not records:
         return Layout(dialect, None, 0, 1, [])
 
+    # Titles are at the top, so the last two thirds of the rows tell the width.
     widths = Counter(len(cells) for _, cells in reversed(records[len(records) // 3 :]))
     width = widths.most_common(1)[0][0]
     first_rows = FirstRows([cells for _, cells in records], width, notation)

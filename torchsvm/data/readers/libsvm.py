@@ -15,7 +15,7 @@ from torchsvm.data.errors import DataError
 from torchsvm.data.readers.request import Request
 from torchsvm.data.readers.text import Block, count, parse_blocks, read_blocks
 
-LARGEST_INDEX = 1 << 26
+LARGEST_INDEX = 1 << 26  # past the widest public sets; a slip beyond it would take gigabytes
 _EXPECTED = (
     f"expected one numeric label, then index:value pairs with indices from 0 to {LARGEST_INDEX:,}"
 )

@@ -18,7 +18,7 @@ from torchsvm.data.notation import Notation
 from torchsvm.data.readers.files import open_seekable
 from torchsvm.data.readers.request import Request
 
-_TYPICAL_VECTOR = 128
+_TYPICAL_VECTOR = 128  # a guess at a list's length, which only sizes the batches
 _FEWEST_ROWS = 1024  # each batch costs a little for every column
 
 

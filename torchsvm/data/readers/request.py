@@ -22,7 +22,7 @@ class Request(ReadOptions):
     @classmethod
     def after_training(cls, options: ReadOptions, schema: Schema) -> "Request":
         # A few rows of words could pass for a header.
-        is_all_text = {column.kind for column in schema.inputs} == {"category"}
+        is_all_text = {bool(column.categories) for column in schema.inputs} == {True}
         has_none = options.header is None and is_all_text and not schema.has_header
         return replace(
             cls(**vars(options), schema=schema),
@@ -39,7 +39,7 @@ class Request(ReadOptions):
         return Lookup(named, fold_name)(column) >= 0
 
     @property
-    def keeps_marks(self) -> bool:
+    def keeps_byte_order_marks(self) -> bool:
         """A version 1 schema may have byte-order marks in its words, which files must match."""
         if self.schema is None:
             return False

@@ -16,12 +16,12 @@ from torchsvm.data.prefetch import map_ahead
 from torchsvm.data.readers.files import open_bytes
 from torchsvm.data.readers.request import Request
 
-BLOCK_BYTES = 1 << 22
+BLOCK_BYTES = 1 << 22  # enough rows to tell a column's kind, and little memory for each thread
 LONGEST_LINE = 1 << 25  # room for a million numbers; parsing takes ten times a line's size
 _LINE_END = re.compile(rb"[\r\n]")
-_FEW_LINES = 1000
-_MOST_THREADS = 8
-_LONGEST_FIELD_LINES = 10_000
+_FEW_LINES = 1000  # a block costs a little for every column, so one with fewer lines is enlarged
+_MOST_THREADS = 8  # each holds a block, and one thread has to take in all that they parse
+_LONGEST_FIELD_LINES = 10_000  # a quote still open after these is a stray one
 
 
 class Block(NamedTuple):
@@ -78,7 +78,7 @@ def _rest_of_line(stream: Any, room: int) -> bytes:
 
 def read_blocks(path: Path, request: Request, quoted: bool = False) -> Iterator[Block]:
     """With `quoted`, a block does not end inside double quotes."""
-    encoding, keeps_marks = request.encoding, request.keeps_marks
+    encoding, keeps_marks = request.encoding, request.keeps_byte_order_marks
     with open_bytes(path) as stream:
         if encoding != "utf-8":
             recoded = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8")
@@ -103,7 +103,6 @@ def read_blocks(path: Path, request: Request, quoted: bool = False) -> Iterator[
                 data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             yield Block(data if data.endswith(b"\n") else data + b"\n", path, line)
             line += (lines := count(data, "\n"))
-            # Each block costs a little for every column, so wide rows get larger blocks.
             size = min(2 * size, 4 * BLOCK_BYTES) if lines < _FEW_LINES else size
 
 

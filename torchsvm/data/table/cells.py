@@ -1,7 +1,9 @@
-"""A chunk's cells as numbers, dates or codes. A cell that is none of these is named."""
+"""A chunk's cells as text or numbers, for every kind of column. A faulty cell is named."""
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,43 @@ from scipy import sparse
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.dataset import Matrix
 from torchsvm.data.errors import DataError
-from torchsvm.data.notation import ISO, SECONDS_A_DAY, is_number
-from torchsvm.data.spelling import Value, canonical
-from torchsvm.data.table.units import measure, split_unit
+from torchsvm.data.notation import is_number
+from torchsvm.data.table.units import find_unit, in_unit, split_unit
 
-SAMPLE = 1000  # distinct cells that decide how a column is read
-_DROPPED = -2  # as the code of a label; -1 is a class that training never saw
+DECIDING_WORDS = 1000  # distinct cells that settle how a column is read; more would only be slower
 _LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclass
+class FirstCells:
+    """A column's values in one chunk, with what the kinds ask in order to recognise it."""
+
+    chunk: Chunk
+    name: str
+    values: Any
+    is_only_input: bool
+
+    @property
+    def is_opaque(self) -> bool:
+        return pa.types.is_nested(self.values.type) or "binary" in str(self.values.type)
+
+    @property
+    def is_declared_category(self) -> bool:
+        return pa.types.is_dictionary(self.values.type)
+
+    @cached_property
+    def text(self) -> Any:
+        return as_text(self.chunk, self.name, self.values)
+
+    @cached_property
+    def words(self) -> list[str]:
+        """The first distinct cells, unless the file itself stores numbers."""
+        return [] if is_numeric(self.values) else first_words(self.chunk, self.text)
+
+    @cached_property
+    def unit(self) -> str | None:
+        """Empty for plain numbers, and `None` if the words are not numbers."""
+        return find_unit(self.words) if self.words else ""
 
 
 def is_numeric(column: Any) -> bool:
@@ -38,13 +70,13 @@ def as_text(chunk: Chunk, name: str | None, column: Any) -> Any:
         raise chunk.error(0, name, cause) from None
 
 
-def sample(chunk: Chunk, text: Any) -> list[str]:
+def first_words(chunk: Chunk, text: Any) -> list[str]:
     """The first distinct cells that are not missing."""
-    cells = pc.unique(text).drop_null()[:SAMPLE].to_pylist()
+    cells = pc.unique(text).drop_null()[:DECIDING_WORDS].to_pylist()
     return [cell for cell in cells if not chunk.notation.is_missing(cell)]
 
 
-def translate(chunk: Chunk, name: str | None, column: Any, read: Callable[[Any], float]) -> Any:
+def map_distinct(chunk: Chunk, name: str | None, column: Any, read: Callable[[Any], float]) -> Any:
     """`read` of every cell, at the cost of one call for each distinct value. Null is `None`."""
     if not (pa.types.is_boolean(column.type) or pa.types.is_integer(column.type)):
         column = column if column.type == pa.float64() else as_text(chunk, name, column)
@@ -72,69 +104,12 @@ def numbers(chunk: Chunk, name: str, column: Any, unit: str = "") -> np.ndarray:
     if notation.decimal == "." or not (notation.decimal or notation.point_may_group):
         with suppress(pa.ArrowInvalid):
             return numbers(chunk, name, text.cast(pa.float64()))
-    first = sample(chunk, text)
+    first = first_words(chunk, text)
     notation.settle_decimal(split_unit(cell)[0] for cell in first)
     if not unit:
-        return translate(chunk, name, text, lambda cell: notation.number(cell or ""))
+        return map_distinct(chunk, name, text, lambda cell: notation.number(cell or ""))
     allow_bare = all(map(is_number, first))  # "800" among "5k" and "12k" is no 800k
-    return translate(chunk, name, text, lambda c: measure(c or "", unit, notation, allow_bare))
-
-
-def date_format(chunk: Chunk, name: str, text: Any, usual: str = "") -> str | None:
-    try:
-        return chunk.notation.date_format(name, sample(chunk, text), usual)
-    except DataError as cause:
-        raise DataError(f"{chunk.file}, column {name!r}: {cause}") from None
-
-
-def dates(chunk: Chunk, name: str, column: Any, usual: str = "") -> np.ndarray:
-    """The column in days since 1970, with NaN for missing values."""
-    if not is_dated(column):
-        text = as_text(chunk, name, column)
-        written = date_format(chunk, name, text, usual) or usual or ISO
-        with suppress(pa.ArrowInvalid):
-            column = text.cast(pa.timestamp("us")) if written == ISO else text
-        if not is_dated(column):
-            return translate(chunk, name, text, lambda c: chunk.notation.date(c or "", written))
-    microseconds = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-    return np.asarray(microseconds.cast(pa.float64(), safe=False)) / (1e6 * SECONDS_A_DAY)
-
-
-def categories(chunk: Chunk, name: str, column: Any, code: Callable[[Value], int]) -> np.ndarray:
-    """The code of each cell, with -1 for missing values."""
-
-    def read(value: Value | None) -> int:
-        if value is None or chunk.notation.is_missing(str(canonical(value))):
-            return -1
-        return code(chunk.notation.word(value))
-
-    return translate(chunk, name, column, read)
-
-
-def labelled(chunk: Chunk, x: Matrix, code: Callable[[Value], int]) -> tuple[Matrix, np.ndarray]:
-    """The rows of `x` that are kept, and the codes of their labels."""
-    notation = chunk.notation
-
-    def read(value: Value | None) -> int:
-        if value is not None and not notation.is_missing_label(value):
-            return code(notation.word(value))
-        if notation.missing_labels == "drop":
-            return _DROPPED
-        raise DataError(
-            "the label is missing. Fill it in, or set `missing_labels` to 'drop' to leave such "
-            "rows out, or to 'keep' if a word such as NA is a class."
-        )
-
-    if chunk.labels is None or chunk.labels.type == pa.null():
-        raise DataError(
-            f"{chunk.file} has no labels."
-            if chunk.is_table
-            else f"{chunk.file} has no labels. An array's labels go in a file beside it: y.npy "
-            "for x.npy or x.npz, and *-labels-idx1-ubyte for *-images-idx3-ubyte."
-        )
-    codes = translate(chunk, None, chunk.labels, read).astype(np.int64)
-    kept = np.flatnonzero(codes != _DROPPED)
-    return (x, codes) if len(kept) == len(codes) else (x[kept], codes[kept])
+    return map_distinct(chunk, name, text, lambda c: in_unit(c or "", unit, notation, allow_bare))
 
 
 def check_finite(chunk: Chunk, x: Matrix, names: list[str] | None = None) -> None:

@@ -12,22 +12,24 @@ from scipy import sparse
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.dataset import Batch, Matrix
 from torchsvm.data.errors import DataError, listing
-from torchsvm.data.schema import Schema
+from torchsvm.data.preprocessing import Preprocessing
 from torchsvm.data.spelling import Lookup, Value
 from torchsvm.data.table import cells
-from torchsvm.data.table.matching import Matcher
+from torchsvm.data.table.class_target import KnownTarget
+from torchsvm.data.table.kinds import KINDS
+from torchsvm.data.table.matching import ColumnMatcher
 
 _log = logging.getLogger(__name__)
 
 
-class Transcriber:
+class ChunkEncoder:
     """`target` names the label column of files that do not call it what training did."""
 
-    def __init__(self, schema: Schema, target: str | int | None = None) -> None:
+    def __init__(self, schema: Preprocessing, target: str | int | None = None) -> None:
         self._schema = schema
         self._target = target
-        self._match = Matcher(schema.columns, schema.has_header)
-        self._class_index = Lookup(schema.classes)
+        self._match = ColumnMatcher(schema.columns, schema.has_header)
+        self._known_target = KnownTarget(schema.classes)
         self._category_index = [Lookup(column.categories) for column in schema.inputs]
         self._warned: set[int] = set()
         self._has_values = np.zeros(len(schema.inputs), bool)  # in the present file
@@ -47,13 +49,15 @@ class Transcriber:
     def _batch(self, chunk: Chunk, labels: bool, is_first: bool) -> Batch:
         schema = self._schema
         chunk, raw = (
-            self._read_table(chunk.as_table(), is_first) if schema.columns else self._read(chunk)
+            self._read_table(chunk.as_table(), is_first)
+            if schema.columns
+            else self._read_numbers(chunk)
         )
         if labels and chunk.labels is None and chunk.is_table:
             label = [f" {column.name!r}" for column in schema.columns if column.kind == "label"]
             known = f" Its columns are {listing(chunk.names)}." if chunk.named else ""
             raise DataError(f"{chunk.file} lacks the label column{''.join(label)}.{known}")
-        raw, y = cells.labelled(chunk, raw, self._class_index) if labels else (raw, None)
+        raw, y = self._known_target.read(chunk, raw) if labels else (raw, None)
         return Batch(schema.features(raw), y)
 
     def _read_table(self, chunk: Chunk, is_first: bool) -> tuple[Chunk, Matrix]:
@@ -64,13 +68,8 @@ class Transcriber:
         found, inputs = self._match(chunk), self._schema.inputs
         raw = np.empty((len(inputs), chunk.x.shape[0]))
         for index, column in enumerate(inputs):
-            place = chunk, column.name, found[column.name]
-            if column.kind == "number":
-                raw[index] = cells.numbers(*place, column.unit)
-            elif column.kind == "date":
-                raw[index] = cells.dates(*place, column.date_format)
-            else:
-                raw[index] = cells.categories(*place, partial(self._category, chunk.file, index))
+            code = partial(self._category, chunk.file, index)
+            raw[index] = KINDS[column.kind].read(chunk, column, found[column.name], code)
             if not (column.categories or self._has_values[index]):
                 self._has_values[index] = not np.isnan(raw[index]).all()
         cells.check_finite(chunk, raw.T, [column.name for column in inputs])
@@ -96,7 +95,7 @@ class Transcriber:
             _log.warning(message, file, column.name, value)
         return found
 
-    def _read(self, chunk: Chunk) -> tuple[Chunk, Matrix]:
+    def _read_numbers(self, chunk: Chunk) -> tuple[Chunk, Matrix]:
         schema, width = self._schema, self._schema.input_width or self._schema.num_features
         target = schema.label_position if self._target is None else self._target
         has_spare_column = chunk.labels is None and chunk.x.shape[1] == width + 1

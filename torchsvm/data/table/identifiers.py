@@ -18,6 +18,8 @@ _QUANTITY = re.compile(
 # Years, dates as 20240131, and seconds since 1970 rise in steps of one too.
 _TIMES = ((1800, 2100), (1900_01_01, 2100_12_31), (1e9 + 1e6, 2.2e9))
 _ENOUGH = 20  # fewer values may be in order by chance
+_NEARLY_ALL = 0.9  # real tables have some duplicated or misplaced rows
+_MOST_REPEATS = 5  # rows for each value, as in a patient's visits; more make it a group
 
 
 def is_identifier(name: str, numbers: np.ndarray, is_alone: bool) -> bool:
@@ -25,7 +27,7 @@ def is_identifier(name: str, numbers: np.ndarray, is_alone: bool) -> bool:
     numbers = numbers[~np.isnan(numbers)]
     if not (np.isfinite(numbers).all() and (numbers == np.round(numbers)).all()):
         return False
-    if _CERTAIN.search(name) and len(np.unique(numbers)) > 0.9 * len(numbers):
+    if _CERTAIN.search(name) and len(np.unique(numbers)) > _NEARLY_ALL * len(numbers):
         return True
     words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])|#", name)]
     if is_alone or len(numbers) < _ENOUGH or any(map(_QUANTITY.fullmatch, words)):
@@ -33,10 +35,10 @@ def is_identifier(name: str, numbers: np.ndarray, is_alone: bool) -> bool:
     steps = np.diff(numbers) * np.sign(numbers[-1] - numbers[0])
     low, high = numbers.min(), numbers.max()
     if _CERTAIN.search(name) or any(map(_LIKELY.fullmatch, words[-1:])):
-        distinct = len(np.unique(numbers))
+        distinct, fewest = len(np.unique(numbers)), max(_ENOUGH, len(numbers) / _MOST_REPEATS)
         # In order, perhaps with a few rows for each; or a count of the rows, shuffled.
-        is_ordered = (steps >= 0).mean() > 0.9 and distinct >= max(_ENOUGH, len(numbers) / 5)
-        return bool(is_ordered or distinct > max(0.9 * len(numbers), (high - low) / 2))
+        is_ordered = (steps >= 0).mean() > _NEARLY_ALL and distinct >= fewest
+        return bool(is_ordered or distinct > max(_NEARLY_ALL * len(numbers), (high - low) / 2))
     is_time = any(start <= low and high <= stop for start, stop in _TIMES)
     # A sorted measurement has ties or wide gaps. A count has neither, bar some removed rows.
     return bool(low >= 0 and not is_time and (steps > 0).all() and np.median(steps) == 1)

@@ -6,11 +6,11 @@ from typing import Any
 
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError, listing
-from torchsvm.data.schema import Column
+from torchsvm.data.preprocessing import Column
 from torchsvm.data.spelling import Lookup, fold_name
 
 
-class Matcher:
+class ColumnMatcher:
     """Matches columns by name where both sides have names, and otherwise by position."""
 
     def __init__(self, columns: Sequence[Column], has_header: bool) -> None:
@@ -38,10 +38,7 @@ class Matcher:
                 positions[column.name] = position
                 if repeats[names[position]] > 1:
                     raise DataError(f"{chunk.file} has two columns named {column.name!r}.")
-        needed = [
-            column.name for column in self._columns if column.kind not in ("label", "ignored")
-        ]
-        if absent := [name for name in needed if name not in positions]:
+        if absent := [c.name for c in self._columns if c.width and c.name not in positions]:
             raise DataError(
                 f"{chunk.file} lacks the column{'s' * (len(absent) > 1)} {listing(absent)}. "
                 f"Its columns are {listing(names)}."

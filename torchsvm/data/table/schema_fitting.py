@@ -10,28 +10,32 @@ from torchsvm.data.dataset import Matrix
 from torchsvm.data.errors import DataError
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.schema import Column, Schema
-from torchsvm.data.spelling import Lookup, Value, merge_spellings
+from torchsvm.data.spelling import Lookup, Value
 from torchsvm.data.store.files import Store
-from torchsvm.data.table.column_kinds import FREE_TEXT, TOLD
-from torchsvm.data.table.statistics import Statistics, largest_magnitudes, used_columns
+from torchsvm.data.table.kinds import EMPTY, KINDS
+from torchsvm.data.table.statistics import ColumnStatistics, largest_magnitudes, used_columns
 
 Scale = bool | Literal["auto"]
-MOST_CATEGORIES = 100
-_EMPTY = "empty"
 _WIDE = 1 << 20  # up to here, a weight for every sparse column takes only megabytes
 _LEAST_USED_SHARE = 0.1  # with more columns in use, looking each one up costs more than it saves
+_UNEVEN_PEAKS = 1000  # word counts vary less from column to column, and are best left alone
+_SHORT_SPAN = 0.25  # of the whole range: a column that spans less has little say in a distance
+# The pixels at an image's edge hardly vary, and standardising would blow up their noise.
+_IMAGE_COLUMNS, _EDGE_SHARE = 50, 0.25
 
 
-class Learned(NamedTuple):
+class FittedSchema(NamedTuple):
     schema: Schema
     encode: Callable[[Matrix], Matrix]  # from the store's raw rows to features
     variance: float | None  # of all the features' entries, where it comes free
 
 
-def learn(store: Store, rows: np.ndarray | None, scale: Scale, options: ReadOptions) -> Learned:
+def fit_schema(
+    store: Store, rows: np.ndarray | None, classes: list[Value], scale: Scale, options: ReadOptions
+) -> FittedSchema:
     notes = store.notes
     schema = Schema(
-        notes["classes"],
+        classes,
         store.width,
         has_header=notes["has_header"],
         missing=tuple(map(str, options.missing)),
@@ -41,22 +45,13 @@ def learn(store: Store, rows: np.ndarray | None, scale: Scale, options: ReadOpti
         first_index=store.first_index if notes["open_ended"] else 1,
         label_position=notes["label_position"],
     )
-    if store.is_sparse:
-        return _learn_sparse(store, rows, scale, schema)
-    origin = np.array(notes["origin"] or np.zeros(store.width))
-    if notes["columns"]:
-        return _learn_table(store, rows, scale, schema, origin)
-    stats = Statistics(store, rows, {})
-    if scale == "auto":
-        scale = not _is_on_one_scale(stats.low + origin, stats.high + origin, tolerant=True)
-    shift, divisor = _scaling(stats, origin, scale)
-    if scale:
-        schema = replace(schema, shift=tuple(shift.tolist()), scale=tuple(divisor.tolist()))
-    encode = replace(schema, shift=tuple(shift - origin)).features
-    return Learned(schema, encode, _pooled_variance(stats, origin - shift, divisor, slice(None)))
+    fit = _fit_sparse if store.is_sparse else _fit_table if notes["columns"] else _fit_dense
+    return fit(store, rows, scale, schema)
 
 
-def _learn_sparse(store: Store, rows: np.ndarray | None, scale: Scale, schema: Schema) -> Learned:
+def _fit_sparse(
+    store: Store, rows: np.ndarray | None, scale: Scale, schema: Schema
+) -> FittedSchema:
     if (
         store.width > _WIDE
         and len(used := used_columns(store, rows)) < _LEAST_USED_SHARE * store.width
@@ -68,109 +63,85 @@ def _learn_sparse(store: Store, rows: np.ndarray | None, scale: Scale, schema: S
     if scale:
         peaks = largest_magnitudes(store, rows, schema.features, schema.num_features)
         highest = peaks.max()
-        if scale is True or (highest > 1 and highest > 1000 * np.median(peaks[peaks > 0])):
+        if scale is True or (highest > 1 and highest > _UNEVEN_PEAKS * np.median(peaks[peaks > 0])):
             schema = replace(schema, scale=tuple(np.where(peaks > 0, peaks, 1).tolist()))
-    return Learned(schema, schema.features, None)
+    return FittedSchema(schema, schema.features, None)
 
 
-def _learn_table(
-    store: Store, rows: np.ndarray | None, scale: Scale, schema: Schema, origin: np.ndarray
-) -> Learned:
-    surveyed = [Column(**{**column, "categories": ()}) for column in store.notes["columns"]]
-    columns = [column for column in surveyed if column.kind != "label"]  # one for each slot
-    seen = {i: store.notes["values"][c.name] for i, c in enumerate(columns) if c.kind == "category"}
-    stats = Statistics(store, rows, {slot: len(values) for slot, values in seen.items()})
-    recode: dict[int, np.ndarray] = {}
-    for slot, values in seen.items():
-        counts = stats.code_counts[slot]
-        columns[slot], recode[slot] = _categories(columns[slot], values, counts, stats.rows)
-    numbers = [slot for slot, column in enumerate(columns) if column.kind in ("number", "date")]
-    if scale == "auto":
-        is_mixed = any(column.categories for column in columns)
-        low, high = (stats.low + origin)[numbers], (stats.high + origin)[numbers]
-        if is_mixed:  # the one-hot columns set the scale
-            low, high = np.r_[low, 0], np.r_[high, 1]
-        scale = not _is_on_one_scale(low, high, tolerant=not is_mixed)
-    shift, divisor = _scaling(stats, origin, scale)
-    for slot in numbers:
-        fill, missing = float(stats.mean[slot] + origin[slot]), stats.missing[slot]
-        note = f"{missing:,} missing, filled with the mean" if missing else ""
-        columns[slot] = replace(
-            columns[slot],
-            fill=fill,
-            shift=float(shift[slot]),
-            scale=float(divisor[slot]),
-            note=note,
-        )
-        if missing == stats.rows:
-            columns[slot] = Column(columns[slot].name, "ignored", note=_EMPTY)
+def _fit_dense(store: Store, rows: np.ndarray | None, scale: Scale, schema: Schema) -> FittedSchema:
+    stats = ColumnStatistics(store, rows, {})
+    scale = _needs_scaling(stats, slice(None), has_one_hot=False) if scale == "auto" else scale
+    shift, divisor = _scaling(stats, scale)
+    if scale:
+        schema = replace(schema, shift=tuple(shift.tolist()), scale=tuple(divisor.tolist()))
+    encode = replace(schema, shift=tuple(shift - stats.origin)).features
+    return FittedSchema(schema, encode, _pooled_variance(stats, slice(None), shift, divisor))
 
+
+def _fit_table(store: Store, rows: np.ndarray | None, scale: Scale, schema: Schema) -> FittedSchema:
+    scanned = [Column(**{**column, "categories": ()}) for column in store.notes["columns"]]
+    columns = [column for column in scanned if column.kind != "label"]  # one for each slot
+    words = {
+        i: store.notes["words"][c.name] for i, c in enumerate(columns) if KINDS[c.kind].is_coded
+    }
+    stats = ColumnStatistics(store, rows, words)
+    columns = [KINDS[c.kind].fit(c, stats.summary(slot)) for slot, c in enumerate(columns)]
     slots = [slot for slot, column in enumerate(columns) if column.width]
+    numbers = [slot for slot in slots if slot not in words]
+    scale = _needs_scaling(stats, numbers, numbers != slots) if scale == "auto" else scale
+    shift, divisor = _scaling(stats, scale)
+    for slot in numbers:
+        columns[slot] = replace(columns[slot], shift=float(shift[slot]), scale=float(divisor[slot]))
+
     by_name = {column.name: column for column in columns}
     dropped = store.notes["unlabelled"]
     note = f"missing in {dropped:,} rows, which are left out" if dropped else ""
-    table = [by_name.get(column.name) or replace(column, note=note) for column in surveyed]
-    if not schema.has_header and table[-1].note == _EMPTY:
+    table = [by_name.get(column.name) or replace(column, note=note) for column in scanned]
+    if not schema.has_header and table[-1].note == EMPTY:
         table.pop()  # only a separator at the end of each line, which other files need not have
     schema = replace(schema, num_features=sum(c.width for c in table), columns=tuple(table))
     if not slots:
         raise DataError(f"{store.notes['file']} has no usable columns.\n{schema.describe()}")
     moved = (
-        replace(c, fill=c.fill - origin[slot], shift=c.shift - origin[slot])
-        for slot, c in enumerate(columns)
+        replace(c, fill=c.fill - origin, shift=c.shift - origin)
+        for c, origin in zip(columns, stats.origin, strict=True)
     )
     from_origin = replace(schema, columns=tuple(moved))  # as the store measures its values
+    # The last entry serves the code -1, a missing value.
+    recode = {i: np.array([*map(Lookup(columns[i].categories), words[i]), -1]) for i in words}
 
     def encode(raw: Any) -> Matrix:
         for slot, index_of_code in recode.items():
             raw[:, slot] = index_of_code[np.fmax(raw[:, slot], -1).astype(int)]
         return from_origin.features(raw if len(slots) == store.width else raw.take(slots, axis=1))
 
-    variance = None if recode else _pooled_variance(stats, origin - shift, divisor, slots)
-    return Learned(schema, encode, variance)
+    variance = None if words else _pooled_variance(stats, slots, shift, divisor)
+    return FittedSchema(schema, encode, variance)
 
 
-def _categories(
-    column: Column, values: list[Value], counts: np.ndarray, rows: int
-) -> tuple[Column, np.ndarray]:
-    """The column with its categories, and the category's index for each code, and for -1."""
-    merged = merge_spellings(values, counts.tolist())
-    kept = sorted(map(str, list(merged)[:MOST_CATEGORIES]))
-    filled, distinct = int(counts.sum()), len(merged)
-    is_unique = (distinct > 20 and 2 * distinct > filled) or 2 < distinct == filled
-    if not merged or (is_unique and column.note != TOLD):
-        kept = []
-        column = Column(column.name, "ignored", note=FREE_TEXT if merged else _EMPTY)
-    elif distinct == 1 and filled == rows:
-        kept = []
-        column = Column(column.name, "ignored", note="the same in every row")
-    else:
-        note = f"{distinct - len(kept):,} rarer values count as missing" * (distinct > len(kept))
-        column = Column(column.name, "category", categories=tuple(kept), note=note)
-    return column, np.array([*map(Lookup(kept), values), -1])
-
-
-def _is_on_one_scale(low: np.ndarray, high: np.ndarray, tolerant: bool) -> bool:
-    """Whether each column that varies spans at least a quarter of the range of all together.
-
-    Among many columns a quarter may fall short, as the pixels at an image's edge do.
-    """
+def _needs_scaling(stats: ColumnStatistics, slots: list[int] | slice, has_one_hot: bool) -> bool:
+    """Whether columns that vary span much less than the range of all of them together."""
+    low, high = (stats.low + stats.origin)[slots], (stats.high + stats.origin)[slots]
+    if has_one_hot:
+        low, high = np.r_[low, 0], np.r_[high, 1]
     spans = (high - low)[low < high]
     if not len(spans):
-        return True
-    is_short = 4 * spans < np.nanmax(high) - np.nanmin(low)
-    return bool(is_short.mean() <= (0.25 if tolerant and len(spans) >= 50 else 0))
+        return False
+    is_short = spans < _SHORT_SPAN * (np.nanmax(high) - np.nanmin(low))
+    may_be_image = len(spans) >= _IMAGE_COLUMNS and not has_one_hot
+    return bool(is_short.mean() > _EDGE_SHARE * may_be_image)
 
 
-def _scaling(stats: Statistics, origin: np.ndarray, scale: bool) -> tuple[np.ndarray, np.ndarray]:
+def _scaling(stats: ColumnStatistics, scale: bool) -> tuple[np.ndarray, np.ndarray]:
+    """What to subtract from each column, and what to divide it by."""
     if not scale:
-        return np.zeros_like(origin), np.ones_like(origin)
-    return stats.mean + origin, np.sqrt(np.where(stats.variance > 0, stats.variance, 1))
+        return np.zeros_like(stats.origin), np.ones_like(stats.origin)
+    return stats.mean + stats.origin, np.sqrt(np.where(stats.variance > 0, stats.variance, 1))
 
 
 def _pooled_variance(
-    stats: Statistics, offset: np.ndarray, divisor: np.ndarray, slots: list[int] | slice
+    stats: ColumnStatistics, slots: list[int] | slice, shift: np.ndarray, divisor: np.ndarray
 ) -> float:
-    """The variance of all entries of `(x + offset) / divisor` in these columns."""
-    means, variances = (stats.mean + offset) / divisor, stats.variance / divisor**2
+    """The variance of all entries of these columns, once they are scaled."""
+    means, variances = (stats.mean + (stats.origin - shift)) / divisor, stats.variance / divisor**2
     return float(variances[slots].mean() + means[slots].var())

@@ -16,7 +16,7 @@ _UNIT_BEFORE = re.compile(r"(?P<unit>USD|EUR|GBP|JPY|CNY|INR|CHF|CAD|AUD)\s?(?P<
 _LONGEST_CELL = 50  # more is prose, and slow to search
 _MOST_UNITS = 3  # more kinds of ending are addresses, ordinals or codes
 _MANY_VALUES = 8  # fewer whole numbers may be the steps of a scale
-_MORE_THAN_A_SCALE = 20
+_MORE_THAN_A_SCALE = 20  # with a unit, as in "2 years", a scale can have more steps
 
 
 def _hours(cell: str) -> float | None:
@@ -62,6 +62,7 @@ def find_unit(sample: list[str]) -> str | None:
     def are_most(numbers: list[str], many: int) -> bool:
         strays = len(sample) - len(numbers)
         is_measured = len(numbers) >= many or any("." in cell or "," in cell for cell in numbers)
+        # Typing slips: a handful, and one in twenty of a large sample.
         is_few = strays < len(numbers) and strays <= 3 + len(sample) / 20
         return not strays or (is_measured and is_few)
 
@@ -86,7 +87,7 @@ def find_unit(sample: list[str]) -> str | None:
     return units.most_common(1)[0][0] if is_measured else None
 
 
-def measure(cell: str, unit: str, notation: Notation, allow_bare: bool) -> float:
+def in_unit(cell: str, unit: str, notation: Notation, allow_bare: bool) -> float:
     """The cell's number in `unit`, NaN if it is missing. No other unit is taken for it."""
     if notation.is_missing(cell):
         return math.nan

@@ -1,0 +1,146 @@
+"""A schema's fields, and the arithmetic that turns raw numbers into features.
+
+They stand apart from `Schema` so that the table code, which `Schema.encode` calls, can use them.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from scipy import sparse
+
+from torchsvm.data.dataset import Matrix
+from torchsvm.data.errors import listing
+from torchsvm.data.options import MissingLabels
+from torchsvm.data.spelling import Value
+
+Kind = Literal["number", "date", "category", "label", "ignored"]
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of the training table. The features follow in the order of the columns.
+
+    Attributes:
+        name: Its heading, or its position from 0 in a table without a header.
+        kind: A "number" gives one feature, `(value - shift) / scale`, where a missing value is
+            `fill`. So does a "date", whose value is in days since 1970 (UTC). A "category" gives
+            one 0/1 feature for each of `categories`, all 0 for a missing or unknown value.
+            The "label" and an "ignored" column give none.
+        date_format: How the training file wrote the dates. It settles ambiguous ones later.
+        note: Why the column is ignored, or what else the user should know.
+        unit: What the cells of a number are written in, such as "kg". Other units are refused.
+    """
+
+    name: str
+    kind: Kind
+    fill: float = 0.0
+    shift: float = 0.0
+    scale: float = 1.0
+    categories: tuple[str, ...] = ()
+    date_format: str = ""
+    note: str = ""
+    unit: str = ""
+
+    @property
+    def width(self) -> int:
+        """The number of its features."""
+        return 0 if self.kind in ("label", "ignored") else len(self.categories) or 1
+
+    def describe(self) -> str:
+        written = self.date_format or self.unit
+        parts = [f"{self.kind} ({written})" if written else self.kind]
+        if self.categories:
+            parts.append(f"one-hot of {listing(self.categories, 6)}")
+        if (self.shift, self.scale) != (0, 1):
+            parts.append(f"standardised (mean {self.shift:.4g}, deviation {self.scale:.4g})")
+        return ", ".join([*parts, self.note] if self.note else parts)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What the training rows taught about the input.
+
+    A table is described by `columns`. Plain numbers (LIBSVM text, arrays) have no `columns`:
+    their features are `(x - shift) / scale`, where an empty `shift` or `scale` is skipped.
+
+    Attributes:
+        classes: The labels as given, in the order of their class indices.
+        has_header: Whether the names of `columns` came from the file.
+        missing: The user's own words for a missing value.
+        first_index: The LIBSVM index of the first feature.
+        label_position: The column that held the labels, in an array that had them inside.
+        encoding: That of later text files that are not UTF-8.
+        missing_labels: As in `ReadOptions`, for later files.
+        input_width: The width of sparse input that is mostly empty columns, and otherwise 0.
+        used_columns: The columns of such input that give features, counting from 0. One more
+            feature holds the norm of all the others, so that distances stay as they were.
+    """
+
+    classes: list[Value]
+    num_features: int
+    columns: tuple[Column, ...] = ()
+    has_header: bool = False
+    missing: tuple[str, ...] = ()
+    is_sparse: bool = False
+    first_index: int = 1
+    label_position: int | None = None
+    shift: tuple[float, ...] = ()
+    scale: tuple[float, ...] = ()
+    encoding: str = "utf-8"
+    missing_labels: MissingLabels = "keep"
+    input_width: int = 0
+    used_columns: tuple[int, ...] = ()
+
+    @cached_property
+    def inputs(self) -> list[Column]:
+        """The columns that give features."""
+        return [column for column in self.columns if column.width]
+
+    def features(self, raw: Matrix) -> Matrix:
+        """The float32 features of `raw`, which is used up.
+
+        For a table, `raw` has a column for each of `inputs`: a number, NaN, or a category's index.
+        """
+        source, category, fill, shift, scale = self.recipe
+        if isinstance(raw, sparse.csr_array):
+            raw = self._without_unused(raw) if self.input_width else raw
+            if len(scale):
+                raw.data /= scale[raw.indices]
+            return raw.astype(np.float32, copy=False)
+        if (is_one_hot := category >= 0).any():
+            raw = raw.take(source, axis=1)
+            np.equal(raw, category, out=raw, where=is_one_hot, casting="unsafe")
+        if len(fill) and (is_missing := np.isnan(raw)).any():
+            np.copyto(raw, fill, where=is_missing)
+        if shift.any():
+            raw -= shift.astype(raw.dtype)
+        if (scale != 1).any():
+            raw /= scale.astype(raw.dtype)
+        return np.ascontiguousarray(raw, np.float32)
+
+    def _without_unused(self, x: sparse.csr_array) -> sparse.csr_array:
+        """SciPy's own indexing would take memory for every column."""
+        rows = np.repeat(np.arange(x.shape[0]), np.diff(x.indptr))
+        places = self._used.searchsorted(x.indices)
+        is_used = self._used[places] == x.indices
+        others = np.sqrt(np.bincount(rows, np.square(x.data * ~is_used, dtype=float), x.shape[0]))
+        entries = x.data[is_used], (rows[is_used], places[is_used])
+        used = sparse.csr_array(entries, (x.shape[0], len(self.used_columns)))
+        return sparse.hstack([used, sparse.csr_array(others[:, None])], format="csr")
+
+    @cached_property
+    def _used(self) -> np.ndarray:
+        return np.array([*self.used_columns, self.input_width])  # the last is past every index
+
+    @cached_property
+    def recipe(self) -> tuple[np.ndarray, ...]:
+        """For each feature: its raw column, its category's index or -1, fill, shift and scale."""
+        steps = [
+            (source, index if column.categories else -1, column.fill, column.shift, column.scale)
+            for source, column in enumerate(self.inputs)
+            for index in range(column.width)
+        ]
+        parts = zip(*steps, strict=True) if steps else ((), (), (), self.shift, self.scale)
+        return tuple(map(np.array, parts))
