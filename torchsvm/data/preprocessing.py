@@ -53,7 +53,9 @@ class Column:
         parts = [f"{self.kind} ({written})" if written else self.kind]
         if self.categories:
             parts.append(f"one-hot of {listing(self.categories, 6)}")
-        if (self.shift, self.scale) != (0, 1):
+        if self.scale == 1 and self.shift not in (0, self.fill):
+            parts.append(f"measured from {self.shift:.15g}")
+        elif (self.shift, self.scale) != (0, 1):
             parts.append(f"standardised (mean {self.shift:.4g}, deviation {self.scale:.4g})")
         return ", ".join([*parts, self.note] if self.note else parts)
 

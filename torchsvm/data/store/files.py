@@ -44,13 +44,21 @@ class StoreWriter(ExitStack):
         self.rows += x.shape[0]
         self.width = max(self.width, x.shape[1])
 
+    def overwrite_column(self, column: int, value: float) -> None:
+        """In the dense rows so far. Missing values stay missing."""
+        if self.rows:
+            self._files["values"].flush()
+            x = np.memmap(self.folder / "values", _DTYPES["values"], "r+").reshape(self.rows, -1)
+            x[:, column] *= 0
+            x[:, column] += value
+
     def finish(self, first_index: int = 0, densify: bool = False, **notes: Any) -> None:
         """Complete the store. Sparse columns before `first_index` are empty, and left out."""
         self.width -= first_index
         self._write_manifest(first_index, notes)
         if densify:
             store = Store(self.folder)
-            step = max((1 << 20) // self.width, 1)
+            step = max((1 << 20) // self.width, 1)  # 4 MB at a time
             for start in range(0, self.rows, step):
                 rows = np.arange(start, min(start + step, self.rows))
                 self._write(values=store.take_sparse(rows).toarray())

@@ -7,13 +7,13 @@ hold-out and every choice of scaling.
 from collections.abc import Iterator
 from itertools import chain
 
-import numpy as np
 from scipy import sparse
 
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.store.files import StoreWriter
+from torchsvm.data.store.origins import Origins
 from torchsvm.data.table.cells import check_finite
 from torchsvm.data.table.class_target import TrainingTarget
 from torchsvm.data.table.scanner import TableScanner
@@ -30,7 +30,7 @@ def write_store(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWrit
         raise DataError(f"{first.file} is not a table, so `categorical` and `ignore` do not apply.")
     is_inside = not table and first.labels is None and not sparse.issparse(first.x)
     label_position = first.target_position(options.target) if is_inside else None
-    target, origin, lowest_index, rows = TrainingTarget(), None, 1, 0
+    target, origins, lowest_index, rows = TrainingTarget(), None, 1, 0
     for chunk in chain([first], chunks):
         _check_alike(first, chunk)
         if table:
@@ -41,8 +41,8 @@ def write_store(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWrit
         if isinstance(raw, sparse.csr_array):
             lowest_index = int(raw.indices.min(initial=lowest_index))
         else:
-            origin = _origin(raw) if origin is None else origin
-            raw = raw - origin if origin.any() else raw
+            origins = origins or Origins(raw.shape[1], writer)
+            raw = origins.subtract(raw)
         rows += raw.shape[0]
         writer.append(*target.read(chunk, raw))
         if target.is_hopeless:
@@ -57,7 +57,7 @@ def write_store(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWrit
     is_dense = width <= _NARROW or writer.entries >= _DENSE_FILL * width * writer.rows
     writer.finish(
         first_index,
-        densify=origin is None and is_dense,
+        densify=origins is None and is_dense,
         file=first.file,
         target=notes,
         label_position=label_position if is_inside or table else first.target,
@@ -66,7 +66,7 @@ def write_store(chunks: Iterator[Chunk], options: ReadOptions, writer: StoreWrit
         open_ended=first.open_ended,
         columns=list(map(vars, table.columns)) if table else [],
         words={name: list(seen) for name, seen in table.vocabularies.items()} if table else {},
-        origin=[] if origin is None else origin.tolist(),
+        origin=origins.values.tolist() if origins else [],
     )
 
 
@@ -80,9 +80,3 @@ def _check_alike(first: Chunk, chunk: Chunk) -> None:
             f"{chunk.file} has {chunk.x.shape[1]:,} columns, "
             f"but {first.file} has {first.x.shape[1]:,}."
         )
-
-
-def _origin(raw: np.ndarray) -> np.ndarray:
-    """What to subtract from each column so that float32 keeps its detail, as in timestamps."""
-    low, high = (extreme.reduce(raw, axis=0).astype(np.float64) for extreme in (np.fmin, np.fmax))
-    return np.where((low < high) & (1000 * (high - low) < np.abs(low)), low, 0.0)

@@ -22,6 +22,7 @@ _UNEVEN_PEAKS = 1000  # word counts vary less from column to column, and are bes
 _SHORT_SPAN = 0.25  # of the whole range: a column that spans less has little say in a distance
 # The pixels at an image's edge hardly vary, and standardising would blow up their noise.
 _IMAGE_COLUMNS, _EDGE_SHARE = 50, 0.25
+_MOST_ROUNDING = 0.01  # of a column's deviation; less is lost in the noise of any measurement
 
 
 class FittedSchema(NamedTuple):
@@ -72,8 +73,9 @@ def _fit_dense(store: Store, rows: np.ndarray | None, scale: Scale, schema: Sche
     stats = ColumnStatistics(store, rows, {})
     scale = _needs_scaling(stats, slice(None), has_one_hot=False) if scale == "auto" else scale
     shift, divisor = _scaling(stats, scale)
-    if scale:
-        schema = replace(schema, shift=tuple(shift.tolist()), scale=tuple(divisor.tolist()))
+    if scale or shift.any():
+        divisors = tuple(divisor.tolist()) if scale else ()
+        schema = replace(schema, shift=tuple(shift.tolist()), scale=divisors)
     encode = replace(schema, shift=tuple(shift - stats.origin)).features
     return FittedSchema(schema, encode, _pooled_variance(stats, slice(None), shift, divisor))
 
@@ -134,9 +136,13 @@ def _needs_scaling(stats: ColumnStatistics, slots: list[int] | slice, has_one_ho
 
 def _scaling(stats: ColumnStatistics, scale: bool) -> tuple[np.ndarray, np.ndarray]:
     """What to subtract from each column, and what to divide it by."""
-    if not scale:
-        return np.zeros_like(stats.origin), np.ones_like(stats.origin)
-    return stats.mean + stats.origin, np.sqrt(np.where(stats.variance > 0, stats.variance, 1))
+    mean, deviation = stats.mean + stats.origin, np.sqrt(stats.variance)
+    if scale:
+        return mean, np.where(deviation > 0, deviation, 1)
+    # Unscaled features are float32 too. A shift keeps their detail, and changes no distance.
+    rounding = np.spacing(np.abs(mean).astype(np.float32))
+    is_blurred = (deviation > 0) & (rounding > _MOST_ROUNDING * deviation)
+    return np.where(is_blurred, stats.low + stats.origin, 0), np.ones_like(mean)
 
 
 def _pooled_variance(
