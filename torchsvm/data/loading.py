@@ -14,7 +14,7 @@ from torchsvm.data.errors import DataError
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.readers import read_chunks
 from torchsvm.data.readers.files import Source, find_files
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.sampling import holdout_masks, holdout_sizes, spans
 from torchsvm.data.schema import Schema
 from torchsvm.data.store.cache import cached_store
@@ -59,7 +59,7 @@ def read_training_data(
     files, reading = find_files(source), ReadOptions(**options)
 
     def build(writer: StoreWriter) -> None:
-        write_store(_chunks(files, Request.for_training(reading), progress), reading, writer)
+        write_store(_chunks(files, ReadRequest.for_training(reading), progress), reading, writer)
 
     store = cached_store(files, asdict(reading), build, cache_dir)
     target = StoredTarget(store.notes["target"])
@@ -112,12 +112,12 @@ def stream(
 
     `y` is `None` unless `labels` is set, and -1 for a label that training never saw.
     """
-    request = Request.after_training(ReadOptions(**options), schema)
+    request = ReadRequest.after_training(ReadOptions(**options), schema)
     chunks = _chunks(find_files(source, allow_pipes=True), request, progress)
     yield from ChunkEncoder(schema, request.target).batches(chunks, labels)
 
 
-def _chunks(files: Sequence[Path], request: Request, progress: bool) -> Iterator[Chunk]:
+def _chunks(files: Sequence[Path], request: ReadRequest, progress: bool) -> Iterator[Chunk]:
     with tqdm(desc="Reading", unit=" rows", unit_scale=True, delay=1, disable=not progress) as bar:
         for chunk in read_chunks(files, request):
             yield chunk

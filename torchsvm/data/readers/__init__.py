@@ -17,7 +17,7 @@ from torchsvm.data.errors import DataError, listing
 from torchsvm.data.notation import Notation
 from torchsvm.data.readers.files import STDIN, as_file, open_bytes
 from torchsvm.data.readers.partitions import partitions
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.readers.text import encoding_of
 
 _BY_MAGIC = {
@@ -42,7 +42,7 @@ _DAMAGE = (
 )
 
 
-def read_chunks(files: Sequence[Path], request: Request) -> Iterator[Chunk]:
+def read_chunks(files: Sequence[Path], request: ReadRequest) -> Iterator[Chunk]:
     """The rows of all files, in order."""
     is_empty = True
     for path, partition in zip(files, partitions(files, request), strict=True):
@@ -60,7 +60,7 @@ def _name(path: Path) -> str:
     return "standard input" if path == STDIN else str(path)
 
 
-def _read(path: Path, request: Request) -> Iterator[Chunk]:
+def _read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
     file, name = path, _name(path)
     try:
         with as_file(path) as file:

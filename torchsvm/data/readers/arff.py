@@ -13,7 +13,7 @@ from scipy import sparse
 from torchsvm.data.chunk import CHUNK_VALUES, USUAL_TARGETS, Chunk
 from torchsvm.data.errors import DataError
 from torchsvm.data.notation import Notation
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.readers.text import read_blocks
 
 _WIDEST_TABLE = 1000  # sparse rows of more attributes would take long to fill with zeros
@@ -30,7 +30,7 @@ _RESPELLINGS = {
 class _Lines:
     """The file's lines. The library takes them one at a time, so `number` is that of its row."""
 
-    def __init__(self, path: Path, request: Request) -> None:
+    def __init__(self, path: Path, request: ReadRequest) -> None:
         self._path, self._request = path, request
         self.number, self.text = 0, ""
 
@@ -43,7 +43,7 @@ class _Lines:
                 yield line.strip()
 
 
-def read(path: Path, request: Request) -> Iterator[Chunk]:
+def read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
     lines = _Lines(path, request)
     try:
         yield from _read(path, lines, request)
@@ -57,7 +57,7 @@ def read(path: Path, request: Request) -> Iterator[Chunk]:
         ) from None
 
 
-def _read(path: Path, lines: _Lines, request: Request) -> Iterator[Chunk]:
+def _read(path: Path, lines: _Lines, request: ReadRequest) -> Iterator[Chunk]:
     content = arff.load(lines, return_type=arff.DENSE_GEN)
     names, kinds = zip(*content["attributes"], strict=True)
     nominal = [i for i, kind in enumerate(kinds) if isinstance(kind, list)]

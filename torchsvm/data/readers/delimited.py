@@ -15,22 +15,19 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from torchsvm.data.chunk import Chunk
-from torchsvm.data.errors import DataError
 from torchsvm.data.notation import ALWAYS_MISSING, Notation
-from torchsvm.data.readers.header import is_title
-from torchsvm.data.readers.layout import Dialect, Layout, Record, detect_layout
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers import sections
+from torchsvm.data.readers.layout import Dialect, Layout, detect_layout
+from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.readers.text import Block, count, parse_blocks, read_blocks
 
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
-
-def read(path: Path, request: Request) -> Iterator[Chunk]:
+def read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
     return read_table(read_blocks(path, request, quoted=True), request)
 
 
 def read_table(
-    blocks: Iterator[Block], request: Request, dialect: Dialect | None = None
+    blocks: Iterator[Block], request: ReadRequest, dialect: Dialect | None = None
 ) -> Iterator[Chunk]:
     if (first := next(blocks, None)) is None:
         return
@@ -39,19 +36,26 @@ def read_table(
     notation.point_may_group = layout.dialect.separator == ";"
     notation.settle_decimal(chain.from_iterable(layout.rows))
     conversion = _conversion(layout, notation)
+    drops_titles = request.schema is None and request.missing_labels == "drop"  # as unlabelled
 
     def parse(block: Block) -> Chunk:
-        columns = _parse_regular(block, layout, conversion) or _parse_any(block, layout)
+        if not (columns := _parse_regular(block, layout, conversion)):
+            records = sections.data_records(block, layout)
+            if not drops_titles:
+                sections.refuse_likely_titles(records, block, layout)
+            rows = [cells for _, cells in records]
+            columns = [pa.array([row[i] for row in rows], pa.string()) for i in range(layout.width)]
         return Chunk(
             pa.table(columns, layout.header or list(map(str, range(layout.width)))),
             str(block.path),
-            lambda row: f"line {_records(block, layout)[row].line}",
+            lambda row: sections.place(sections.data_records(block, layout)[row]),
             named=layout.header is not None,
             notation=notation,
         )
 
     if layout.width:
-        yield from parse_blocks(parse, chain([first.lines(layout.first_line - 1)], blocks))
+        first = first.lines(layout.first_line - 1)
+        yield from parse_blocks(parse, sections.keep_titles_with_sections(first, blocks, layout))
 
 
 def _conversion(layout: Layout, notation: Notation) -> Any:
@@ -75,7 +79,7 @@ def _parse_regular(block: Block, layout: Layout, conversion: Any) -> list[Any] |
     """The block's columns, if each of its lines is one well-formed row of data."""
     data, dialect = block.data, layout.dialect
     last_line = data[data.rfind(b"\n", 0, -1) + 1 :].decode(errors="replace")
-    if _TOTAL.match(last_line.lstrip('"')):
+    if sections.TOTAL.match(last_line.lstrip('"')):
         return None
     names = list(map(str, range(layout.width)))
     try:
@@ -95,9 +99,10 @@ def _parse_regular(block: Block, layout: Layout, conversion: Any) -> list[Any] |
         return None
     texts = [column for column in table.columns if column.type == pa.string()]
     nulls = [column.null_count for column in table.columns if column.type != pa.string()]
+    has_extra_lines = table.num_rows != count(data, "\n")
     # pyarrow takes a quote that follows a space for text, and lets an open one eat lines.
     if (dialect.quote and dialect.quote.encode() in data) and (
-        table.num_rows != count(data, "\n")
+        has_extra_lines
         or any(pc.any(pc.starts_with(text, f" {dialect.quote}")).as_py() for text in texts)
     ):
         return None
@@ -105,40 +110,10 @@ def _parse_regular(block: Block, layout: Layout, conversion: Any) -> list[Any] |
     empty_row = rb'^[ \t%s"]+$' % re.escape(dialect.separator.encode())
     if all(nulls) and re.search(empty_row, data, re.MULTILINE):
         return None
+    padding = (dialect.separator * (layout.width - 1) + "\n").encode()
+    if (layout.title or has_extra_lines) and padding in data:
+        return None  # a row with only its first field may be a title
     header = layout.written_header
     if header and not nulls and pc.any(pc.equal(texts[-1], header[-1])).as_py():
         return None
     return table.columns
-
-
-def _parse_any(block: Block, layout: Layout) -> list[Any]:
-    rows = [record.cells for record in _records(block, layout)]
-    return [pa.array([row[i] for row in rows], pa.string()) for i in range(layout.width)]
-
-
-def _records(block: Block, layout: Layout) -> list[Record]:
-    """The rows of data: not a repeated header, its titles, nor a section's closing totals."""
-    records: list[Record] = []
-
-    def drop_total() -> None:
-        totals = [record for record in records if _TOTAL.fullmatch(record.cells[0])]
-        if totals and totals == records[-1:] and "" in totals[0].cells:
-            records.pop()
-
-    for record in layout.dialect.records(block):
-        if record.cells not in (layout.header, layout.written_header):
-            records.append(record)
-            continue
-        while records and is_title(records[-1].cells, layout.width):
-            records.pop()
-        drop_total()
-    drop_total()
-    for line, cells in records:
-        if len(cells) < layout.width or any(cells[layout.width :]):
-            raise DataError(
-                f"{block.path}, line {line}: expected {layout.width} fields separated by "
-                f"{layout.dialect.separator!r}, but found {len(cells)}."
-                + f" If {cells[0][:80]!r} is a title, remove it."
-                * is_title(cells, layout.width)
-            )
-    return records

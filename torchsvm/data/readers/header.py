@@ -15,6 +15,15 @@ def is_title(row: list[str], width: int) -> bool:
     return (len(row) < width or is_padded) and not any(map(is_number, row))
 
 
+def is_lone_cell(row: list[str], fewest_fields: int = 3) -> bool:
+    """Whether only the first field is filled. Of two fields, one is often just missing."""
+    return len(row) >= fewest_fields and not any(row[1:])
+
+
+def is_lone_word(row: list[str], fewest_fields: int = 3) -> bool:
+    return is_lone_cell(row, fewest_fields) and not is_number(row[0])
+
+
 class FirstRows:
     """The first rows of a table whose data has `width` fields."""
 
@@ -41,8 +50,7 @@ class FirstRows:
         if header is None:
             # Titles are skipped, but a short row of numbers is data, to be reported as faulty.
             is_data = (
-                (self._fits(index) and not self._is_padded_title(row))
-                or sum(map(is_number, row)) > 1
+                (self._fits(index) and not is_lone_word(row)) or sum(map(is_number, row)) > 1
                 for index, row in enumerate(self._rows)
             )
             return None, next((index for index, found in enumerate(is_data) if found), 0)
@@ -78,9 +86,6 @@ class FirstRows:
 
     def _fits(self, index: int) -> bool:
         return len(self._rows[index]) == self._width and not self._rows[index][0].startswith("# ")
-
-    def _is_padded_title(self, row: list[str]) -> bool:
-        return len(row) > 2 and not any(row[1:]) and not is_number(row[0])
 
     def _is_data(self, index: int) -> bool:
         """Whether the row has numbers where the rows below do, or shares a word with them."""

@@ -13,12 +13,12 @@ from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError
 from torchsvm.data.readers.arrays import StreamedArray, array_chunks
 from torchsvm.data.readers.files import labels_file, open_bytes
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.request import ReadRequest
 
 _MAGIC = b"\0\0\x08"
 
 
-def read(path: Path, request: Request) -> Iterator[Chunk]:
+def read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
     with ExitStack() as stack:
         x, y = (
             file and _open_array(file, stack.enter_context(open_bytes(file)))

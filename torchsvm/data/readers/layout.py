@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from torchsvm.data.errors import DataError
 from torchsvm.data.notation import Notation, is_number
-from torchsvm.data.readers.header import FirstRows
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.header import FirstRows, is_lone_cell
+from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.readers.text import Block
 
 _MOST_COLUMNS = 1 << 20  # each costs kilobytes, however few the rows
@@ -64,10 +64,11 @@ class Layout(NamedTuple):
     first_line: int  # of the data
     rows: list[list[str]]  # the first rows of data
     written_header: list[str] | None = None
+    title: str = ""  # the first above the data that is padded with empty fields, like a row
 
 
 def detect_layout(
-    block: Block, request: Request, notation: Notation, dialect: Dialect | None
+    block: Block, request: ReadRequest, notation: Notation, dialect: Dialect | None
 ) -> Layout:
     lines = min(max(block.data.count(b"\n", 0, _SAMPLE_BYTES), _FEWEST_LINES), _MOST_LINES)
     head = block.lines(0, lines)
@@ -90,8 +91,9 @@ def detect_layout(
     header, first = first_rows.split(request.header, request.names)
     rows = [cells for _, cells in records[first:] if len(cells) == width]
     first_line = records[first].line if first < len(records) else records[-1].line + 1
+    title = next((cells[0] for _, cells in records[:first] if is_lone_cell(cells)), "")
     if header is None:
-        return Layout(dialect, None, width, first_line, rows)
+        return Layout(dialect, None, width, first_line, rows, None, title)
     line, written = records[header]
     rows = [row for row in rows if row != written]
     cells = [written[0].removeprefix("# "), *written[1:]]  # numpy.savetxt marks its header so
@@ -110,7 +112,7 @@ def detect_layout(
         while name in cells:  # pandas has read and saved the file before
             name += ".1"
         cells[position] = name
-    return Layout(dialect, cells[:width], width, first_line, rows, written)
+    return Layout(dialect, cells[:width], width, first_line, rows, written, title)
 
 
 def _has_row_names(rows: list[list[str]], is_header_quoted: bool) -> bool:

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.readers.text import Block, count, parse_blocks, read_blocks
 
 LARGEST_INDEX = 1 << 26  # past the widest public sets; a slip beyond it would take gigabytes
@@ -21,7 +21,7 @@ _EXPECTED = (
 )
 
 
-def read(path: Path, request: Request) -> Iterator[Chunk]:
+def read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
     return parse_blocks(_parse_or_explain, read_blocks(path, request))
 
 

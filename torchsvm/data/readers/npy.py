@@ -13,10 +13,10 @@ from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError, listing
 from torchsvm.data.readers.arrays import StreamedArray, array_chunks
 from torchsvm.data.readers.files import labels_file, open_bytes, open_seekable
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.request import ReadRequest
 
 
-def read(path: Path, request: Request) -> Iterator[Chunk]:
+def read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
     with ExitStack() as stack:
         stream = stack.enter_context(open_bytes(path))
         if stream.peek(2).startswith(b"PK"):  # type: ignore[attr-defined]

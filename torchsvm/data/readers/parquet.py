@@ -16,13 +16,13 @@ from torchsvm.data.chunk import (
 )
 from torchsvm.data.notation import Notation
 from torchsvm.data.readers.files import open_seekable
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.request import ReadRequest
 
 _TYPICAL_VECTOR = 128  # a guess at a list's length, which only sizes the batches
 _FEWEST_ROWS = 1024  # each batch costs a little for every column
 
 
-def read(path: Path, request: Request) -> Iterator[Chunk]:
+def read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
     notation, start = Notation(request), 0
     with open_seekable(path) as stream:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.request import ReadRequest
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def partitions(files: Sequence[Path], request: Request) -> list[dict[str, str | None]]:
+def partitions(files: Sequence[Path], request: ReadRequest) -> list[dict[str, str | None]]:
     """Each file's columns. A folder that holds all the files gives one only if it is expected."""
     pairs = (
         [map(unquote, folder.split("=", 1)) for folder in path.parent.parts if "=" in folder]

@@ -9,18 +9,18 @@ from torchsvm.data.spelling import Lookup, fold_name
 
 
 @dataclass(frozen=True)
-class Request(ReadOptions):
+class ReadRequest(ReadOptions):
     names: Sequence[str] = ()  # columns that a table is expected to have
     schema: Schema | None = None  # None in training
     partition: Mapping[str, str | None] = field(default_factory=dict)  # of the file being read
 
     @classmethod
-    def for_training(cls, options: ReadOptions) -> "Request":
+    def for_training(cls, options: ReadOptions) -> "ReadRequest":
         names = [options.target] if isinstance(options.target, str) else []
         return cls(**vars(options), names=names)
 
     @classmethod
-    def after_training(cls, options: ReadOptions, schema: Schema) -> "Request":
+    def after_training(cls, options: ReadOptions, schema: Schema) -> "ReadRequest":
         # A few rows of words could pass for a header.
         is_all_text = {bool(column.categories) for column in schema.inputs} == {True}
         has_none = options.header is None and is_all_text and not schema.has_header

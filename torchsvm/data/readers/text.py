@@ -14,7 +14,7 @@ from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError
 from torchsvm.data.prefetch import map_ahead
 from torchsvm.data.readers.files import open_bytes
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.request import ReadRequest
 
 BLOCK_BYTES = 1 << 22  # enough rows to tell a column's kind, and little memory for each thread
 LONGEST_LINE = 1 << 25  # room for a million numbers; parsing takes ten times a line's size
@@ -51,7 +51,7 @@ def count(data: bytes, character: str) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(character)))
 
 
-def encoding_of(path: Path, request: Request) -> str:
+def encoding_of(path: Path, request: ReadRequest) -> str:
     """Training's encoding serves many files, so it must not garble those that are UTF-8."""
     encoding = request.encoding or "utf-8"
     if encoding == "utf-8" or (request.schema and request.schema.encoding != encoding):
@@ -76,7 +76,7 @@ def _rest_of_line(stream: Any, room: int) -> bytes:
     return bytes(line)
 
 
-def read_blocks(path: Path, request: Request, quoted: bool = False) -> Iterator[Block]:
+def read_blocks(path: Path, request: ReadRequest, quoted: bool = False) -> Iterator[Block]:
     """With `quoted`, a block does not end inside double quotes."""
     encoding, keeps_marks = request.encoding, request.keeps_byte_order_marks
     with open_bytes(path) as stream:

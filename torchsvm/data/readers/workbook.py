@@ -14,11 +14,11 @@ from torchsvm.data.errors import DataError, listing
 from torchsvm.data.readers.delimited import read_table
 from torchsvm.data.readers.files import open_seekable
 from torchsvm.data.readers.layout import Dialect
-from torchsvm.data.readers.request import Request
+from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.readers.text import Block
 
 
-def read(path: Path, request: Request) -> Iterator[Chunk]:
+def read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
     try:
         with open_seekable(path) as stream:
             sheet = _choose_sheet(path, load_workbook(stream), request.sheet)
