@@ -55,6 +55,6 @@ def summed_loss(scores, y, strategy, power=1, weight=1.0):
 
 def objective(svc, x, y, C, power=1, weight=1.0):
     """Of a torchsvm SVC, in the units of LIBSVM."""
-    scores = svc.classifier_.column_scores(x).double().cpu().numpy()
+    scores = svc.classifier_.scores(x).double().cpu().numpy()
     loss = summed_loss(scores, y, svc.module_.strategy, power, weight)
     return float(svc.module_.penalty().detach()) + C * loss

@@ -19,11 +19,12 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import torchsvm
-from torchsvm import SVC
+from torchsvm import SVC, SVMDataModule
 from torchsvm.data import ArrayDataset, collect
 from torchsvm.settings import Settings
-from torchsvm.solvers.exact.solver import ExpansionSolver
+from torchsvm.solvers.exact.solver import ExactSolver
 from torchsvm.solvers.plan import make_plan
+from torchsvm.tasks import Classification
 from torchsvm.training.fitting import fit
 
 OTHER_BATCHES = (
@@ -145,7 +146,7 @@ def test_ctrl_c_is_a_keyboard_interrupt(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(ExpansionSolver, "step", interrupt)
+    monkeypatch.setattr(ExactSolver, "step", interrupt)
     handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         SVC().fit(*rings(50))
@@ -306,30 +307,30 @@ def test_a_small_budget_picks_a_fixed_size():
 
 def test_four_thousand_classes():
     x, y = np.random.default_rng(0).normal(size=(4000, 16)).astype(np.float32), np.arange(4000)
-    with pytest.raises(ValueError, match=r"7,998,000 score columns, needs about [\d,]+ MB"):
+    with pytest.raises(ValueError, match=r"7,998,000 outputs, needs about [\d,]+ MB"):
         SVC(strategy="ovo").fit(x.repeat(3, 0), y.repeat(3))
-    assert make_plan(Settings(), ArrayDataset(x, y, 4000), torch.float32).objective.columns == 4000
+    assert (
+        make_plan(Settings(), Classification(y.tolist()), ArrayDataset(x, y, 4000)).task.outputs
+        == 4000
+    )
     assert SVC(gamma=1).fit(x[:200].repeat(3, 0), y[:200].repeat(3)).score(x[:200], y[:200]) == 1
 
 
 def test_tune_agrees_with_a_full_search():
-    x, y = rings(500)
-    result = torchsvm.tune(x, y, C=[0.001, 1, 10], gamma=[0.001, 1], cv=3)
-    assert result.best_params_["gamma"] == 1
-    assert result.best_params_["C"] >= 1
-    assert result.best_estimator_.score(*rings(seed=1)) == pytest.approx(
-        result.best_score_, abs=0.02
-    )
-    assert {one["folds"] for one in result.candidates_ if one["gamma"] == 0.001} == {1}
+    x, y = overlapping(900)
+    grid = {"C": [0.01, 1, 1000], "gamma": [0.001, 0.2, 10]}
+    result = torchsvm.tune(x, y, cv=3, **grid)
+    full = GridSearchCV(svm.SVC(), grid, cv=3).fit(x, y)
+    assert result.best_params_ == full.best_params_
+    assert result.best_score_ == pytest.approx(full.best_score_, abs=0.02)
+    assert {one["folds"] for one in result.candidates_ if one["gamma"] == 10} == {1}
 
 
 def test_a_warm_start_ends_at_the_same_optimum():
     x, y = overlapping(900)
     data, start = ArrayDataset(x, y, 3), None
     for C in (0.1, 1, 10):
-        module = fit(Settings(C=C, tol=1e-3), data, range(3), start=start)
-        start = module.solver
+        module = fit(Settings(C=C, tol=1e-3), SVMDataModule(data), start=start)
+        start = module.solver.warm_start()
     expected = objective(SVC(C=10, tol=1e-3).fit(x, y), x, y, 10)
-    assert objective(SVC.from_classifier(module.classifier), x, y, 10) == pytest.approx(
-        expected, rel=0.005
-    )
+    assert objective(SVC.from_model(module.model), x, y, 10) == pytest.approx(expected, rel=0.005)

@@ -15,9 +15,11 @@ from torch import nn
 import torchsvm
 from torchsvm.data import read_training_data
 from torchsvm.export import export_onnx
-from torchsvm.model.fitted import Classifier
+from torchsvm.model.fitted import Model
+from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.settings import Settings
+from torchsvm.tasks import Classification
 from torchsvm.training.fitting import fit
 
 
@@ -49,9 +51,9 @@ def exported(tmp_path, capfd):
 
 def assert_agrees(outputs, classifier, rows):
     labels, scores, probabilities = outputs
-    expected = [classifier.classes[index] for index in classifier.predict(rows)]
+    expected = [classifier.task.labels[index] for index in classifier.predict(rows)]
     assert list(map(repr, labels.tolist())) == list(map(repr, expected))
-    np.testing.assert_allclose(scores, classifier.class_scores(rows), atol=2e-3)
+    np.testing.assert_allclose(scores, classifier.label_scores(rows), atol=2e-3)
     np.testing.assert_allclose(probabilities, classifier.probabilities(rows), atol=2e-3)
 
 
@@ -62,15 +64,17 @@ def blobs(classes):
 
 def from_file(path, **options):
     data, _, schema = read_training_data(path, cache_dir=path.parent / "cache", **options)
-    classifier = fit(Settings(max_iter=30), data, schema.classes).classifier
-    classifier.schema = schema
-    return classifier
+    return fit(Settings(max_iter=30), torchsvm.SVMDataModule(data, schema=schema)).model
 
 
 def expansion(kernel, centres):
     coef = torch.randn(len(centres), 3)
     basis = KernelBasis(kernel, centres)
-    return Classifier(SVM(centres.shape[1], 3, "ova", basis, coef, torch.zeros(3)), [0, 1, 2])
+    return Model(
+        Classification([0, 1, 2], "ova"),
+        SVM(centres.shape[1], 3, "ova", basis, coef, torch.zeros(3)),
+        Calibration(),
+    )
 
 
 @pytest.mark.filterwarnings("ignore:training stopped")

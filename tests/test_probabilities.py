@@ -14,7 +14,6 @@ from torch import nn
 
 import torchsvm
 from torchsvm import SVC
-from torchsvm.data import ArrayDataset
 from torchsvm.settings import Settings
 from torchsvm.solvers import plan
 from torchsvm.training.fitting import fit
@@ -90,10 +89,10 @@ def test_sparse_text_either_side_of_the_switch(monkeypatch):
 def test_left_out_scores_are_those_of_real_refits(options):
     x, y = overlapping(60, 2)
     options |= {"gamma": 0.2}
-    found = fit(Settings(**options), ArrayDataset(x, y, 2), [0, 1]).unseen.values[:, 0]
+    found = fit(Settings(**options), torchsvm.SVMDataModule((x, y))).unseen.values[:, 0]
     refits = (SVC(**options).fit(np.delete(x, i, 0), np.delete(y, i)) for i in range(0, 60, 3))
     scores = [svc.decision_function(x[[3 * i]])[0] for i, svc in enumerate(refits)]
-    assert np.abs(found[::3] - scores * (2 * y[::3] - 1)).mean() < 0.06
+    assert np.abs(found[::3] + scores).mean() < 0.06
 
 
 @pytest.mark.parametrize("options", [{"n_components": 30}, {"kernel": "linear"}], ids=str)
@@ -125,8 +124,8 @@ def test_probability_is_honoured_by_every_way_to_fit():
     x = x.astype(np.float32)
     default, thorough = (SVC(probability=on).fit(x, y).predict_proba(x) for on in (False, True))
     assert np.abs(default - thorough).max() > 0.01
-    module = fit(Settings(probability=True), ArrayDataset(x, y, 3), range(3))
-    np.testing.assert_allclose(module.classifier.probabilities(x), thorough, atol=1e-5)
+    module = fit(Settings(probability=True), torchsvm.SVMDataModule((x, y)))
+    np.testing.assert_allclose(module.model.probabilities(x), thorough, atol=1e-5)
     head = torchsvm.fit_head(nn.Identity(), [(x, y)], probability=True)
     shares = head.calibration(head(torch.tensor(x)))
     np.testing.assert_allclose(shares.detach(), thorough, atol=1e-4)

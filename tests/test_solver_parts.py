@@ -4,6 +4,8 @@ import copy
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -27,16 +29,21 @@ from torchsvm.linalg import (
     times,
 )
 from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.settings import Settings
+from torchsvm.solvers import make_solver
 from torchsvm.solvers.exact import training_rows
 from torchsvm.solvers.exact.batch_step import momentum_step
 from torchsvm.solvers.exact.problems import Duals
-from torchsvm.solvers.exact.solver import ExpansionSolver
 from torchsvm.solvers.exact.splitting import damped_inverse, splitting_step
-from torchsvm.solvers.transfer import ResidentDataset
-from torchsvm.tasks.objective import Objective
-from torchsvm.tiles.dense import kernel_tiles
+from torchsvm.solvers.plan import make_plan
+from torchsvm.solvers.sgd.transfer import ResidentDataset
+from torchsvm.tasks import Classification
+from torchsvm.tasks.task import StackLimits
+from torchsvm.tiles import eight_bit
+from torchsvm.tiles.dense import dense_tiles
 from torchsvm.tiles.eight_bit import byte_tiles
 from torchsvm.tiles.scorer import Scorer
+from torchsvm.tiles.sparse import SparseTiles
 
 KERNELS = [
     torchsvm.RBFKernel(0.05),
@@ -83,7 +90,7 @@ def test_sparse_products(device):
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_tiles_match_the_kernel(kernel, is_sparse):
     x, z, coef = torch.randn(700, 9), torch.randn(300, 9), torch.randn(2, 300)
-    tiles = kernel_tiles(kernel, z.mean(0), is_sparse)
+    tiles = (SparseTiles if is_sparse else dense_tiles)(kernel, z.mean(0))
     tiles.size = 1 << 14
     result = tiles.expand(coef, tiles.as_centres(tiles.embed(z)), tiles.embed(x))
     torch.testing.assert_close(result, coef @ kernel(z, x), atol=1e-3, rtol=1e-4)
@@ -110,8 +117,10 @@ def test_lossless_bytes_match_the_kernel(steps, low, high, width):
 
 
 @pytest.mark.parametrize("stray", [0.5, 0.999, 300.0, 1e9])
-def test_one_value_between_the_levels_is_not_lossless(stray):
+def test_one_value_between_the_levels_is_not_lossless(stray, monkeypatch):
+    monkeypatch.setattr(eight_bit, "has_integer_product", lambda _: True)  # no product is taken
     x = np.random.default_rng(0).integers(2, size=(9000, 64)).astype(np.float32)
+    assert byte_tiles(torchsvm.RBFKernel(0.1), x, torch.zeros(1), may_round=False)[0].is_lossless
     x[8998, 3] = stray
     assert byte_tiles(torchsvm.RBFKernel(0.1), x, torch.zeros(1), may_round=False) is None
 
@@ -126,11 +135,21 @@ def test_rounded_bytes_are_close_despite_a_large_column(width):
     assert (tiles.tile(tiles.as_centres(rows), rows) - kernel(x, x)).abs().mean() < 2e-3
 
 
+def solver_for(x, y, dtype=torch.float32, **settings):
+    data, task = ArrayDataset(x, y, y.max() + 1), Classification(list(range(y.max() + 1)))
+    return make_plan(Settings(**settings), task, data, dtype), data, torch.device("cpu")
+
+
 def rounding_solver(x, y, C, gamma):
-    settings = {"tolerance": 0.03, "batch_size": None, "memory": 1e9, "seed": 0}
-    kernel, like = torchsvm.RBFKernel(gamma).requires_grad_(False), torch.zeros(1)
-    rows = x, torch.from_numpy(y), torch.ones(len(y))
-    return ExpansionSolver(Objective("ovo", 2, C), kernel, *rows, like, **settings)
+    plan, *rest = solver_for(x, y, C=C, gamma=gamma, tol=0.03)
+    return make_solver(replace(plan, dtype=torch.float32, kernel=plan.kernel.float()), *rest)
+
+
+def duals_at_zero(task, y, C):
+    cost, order = torch.full(y.shape, C, dtype=torch.float64), torch.arange(len(y))
+    (make,) = task.dual_problems(y, cost.to(y.device), order.to(y.device), StackLimits(1000, 1000))
+    stack = make()
+    return Duals.of(stack, torch.zeros_like(stack.target), torch.zeros_like(stack.target))
 
 
 @needs_integers
@@ -142,15 +161,15 @@ def test_rounding_is_undone_where_it_shows_and_resumes_exactly(C, gamma, shows, 
     solver, states = rounding_solver(x, y, C, gamma), {}
     while not solver.done:
         states[solver.is_rounded] = copy.deepcopy(solver.state_dict())
-        solver.step(solver.choose_batch())
+        solver.step(next(solver.batches()))
     assert set(states) == ({True, False} if shows else {True})
     expected = libsvm.SVC(C=C, gamma=gamma).fit(x, y).decision_function(x)
-    assert np.abs(Scorer(solver.model())(x)[:, 0].numpy() + expected).mean() < 0.03
+    assert np.abs(Scorer(solver.machine().svm)(x)[:, 0].numpy() + expected).mean() < 0.03
     for state in states.values():
         resumed = rounding_solver(x, y, C, gamma)
         resumed.load_state_dict(state)
         while not resumed.done:
-            resumed.step(resumed.choose_batch())
+            resumed.step(next(resumed.batches()))
         assert torch.equal(resumed.coef, solver.coef)
 
 
@@ -179,7 +198,7 @@ def test_steps_reach_the_batchs_optimum(method, squared, device):
         tol=1e-14,
     ).x
     gram, signs = gram[None].to(device), signs.view(1, 1, -1).to(device)
-    batch = Duals.at_zero(Objective("ovo", 2, 2.0, squared), signs, torch.full_like(signs, 2))
+    batch = duals_at_zero(Classification([0, 1], squared=squared), (signs.flatten() < 0).long(), 2)
     for _ in range(10):
         slope = signs - batch.coef @ gram
         if method == "momentum":
@@ -229,28 +248,17 @@ def test_no_stray_tensor_in_the_module():
 )
 def test_no_stray_tensor_in_the_solvers(options):
     """A tensor made without the module's device would land on the meta device, and fail."""
-    from torchsvm.settings import Settings
-    from torchsvm.solvers import building as solvers
-    from torchsvm.solvers.plan import make_plan
-
     x, y = overlapping()
-    data, settings = ArrayDataset(x, y, 3), Settings(**options)
-    plan, by_class = make_plan(settings, data, torch.float64), torch.ones(3, dtype=torch.float64)
-    rows, labels = torch.from_numpy(x), torch.from_numpy(y)
+    arguments, rows = solver_for(x, y, torch.float64, **options), torch.from_numpy(x)
     with torch.device("meta"), torch.no_grad():
-        if plan.features == "exact":
-            solver = solvers.exact_solver(plan, settings, data, by_class, None)
-            while not solver.done:
-                solver.step(solver.choose_batch())
-        else:
-            solver = solvers.fixed_size_solver(plan, settings, data, by_class, 300, 1, None)
-            for _ in range(40):
-                solver.step(rows, labels, by_class[labels])
-        assert (solver.model()(rows).argmax(1) == labels).double().mean() > 0.5
+        solver = make_solver(*arguments)
+        for batch in islice(solver.batches(), 40):
+            solver.step(batch)
+        assert np.mean(solver.machine().svm(rows).argmax(1).numpy() == y) > 0.5
 
 
 @pytest.mark.parametrize("size", [5, 64, 200])
-def testdamped_inverse_inverts(size, device):
+def test_damped_inverse_inverts(size, device):
     x = torch.randn(2, size, 8, device=device, dtype=torch.float64)
     rho = x.new_full((2, 1, 1), 0.1)
     expected = torch.linalg.inv(x @ x.mT + 0.1 * torch.eye(size, device=device, dtype=x.dtype))
@@ -260,10 +268,10 @@ def testdamped_inverse_inverts(size, device):
 @pytest.mark.parametrize("squared", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_slopes_are_autograds(strategy, squared):
-    objective, labels = Objective(strategy, 4, 1.0, squared), torch.randint(4, (50,))
-    scores = torch.randn(50, objective.columns, requires_grad=True)
+    task, labels = Classification(list(range(4)), strategy, squared), torch.randint(4, (50,))
+    scores = torch.randn(50, task.outputs, requires_grad=True)
     expected = hinge_losses(scores, labels, strategy, squared)
-    loss, slope = objective.loss_and_slope(scores.detach().T, objective.signs(scores)[:, labels])
+    loss, slope = task.loss_and_slope(scores.detach().T, labels)
     torch.testing.assert_close(loss.sum(0), expected)
     torch.testing.assert_close(-slope.T, torch.autograd.grad(expected.sum(), scores)[0])
 
@@ -274,13 +282,8 @@ def test_slopes_are_autograds(strategy, squared):
     squared=st.booleans(),
 )
 def test_joint_projection_is_the_nearest_feasible_point(point, strategy, squared):
-    objective, point = (
-        Objective(strategy, 4, 0.7, squared),
-        torch.tensor(point, dtype=torch.float64),
-    )
-    duals = Duals.at_zero(
-        objective, objective.signs(point)[None, :, :1], point.new_full((1, 1, 1), 0.7)
-    )
+    point = torch.tensor(point, dtype=torch.float64)
+    duals = duals_at_zero(Classification(list(range(4)), strategy, squared), torch.tensor([0]), 0.7)
     ridge = np.zeros(4) if duals.ridge is None else duals.ridge.flatten().numpy()
     expected = optimize.minimize(
         lambda c: 2 * ((c - point.numpy()) ** 2).sum() + ridge @ c**2,

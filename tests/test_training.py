@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchsvm
 from torchsvm import SVMDataModule, SVMModule
 from torchsvm.cli import main
-from torchsvm.solvers import plan
+from torchsvm.tasks import classification
 from torchsvm.training.quiet import QUIET_TRAINER
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -62,7 +62,7 @@ def test_a_users_loader_is_stepped_on(device):
 def test_the_module_follows_the_trainers_precision(device):
     module = SVMModule()
     trainer(device, precision="64-true").fit(module, SVMDataModule(rings()))
-    assert module.classifier.svm.coef.dtype == torch.float64
+    assert module.model.svm.coef.dtype == torch.float64
 
 
 def test_fit_head_then_fine_tune(device):
@@ -129,7 +129,7 @@ def test_released_checkpoints_resume(run, tmp_path, monkeypatch):
         shutil.copytree(Path(__file__).parent / "stored/checkpoint-1", tmp_path / "a")
     )
     main(f"fit --config {run}/config.yaml --out whole --trainer.max_steps -1".split())
-    monkeypatch.setattr(plan, "MAX_PAIRED_WEIGHTS", 0)  # a new run would now choose ova
+    monkeypatch.setattr(classification, "MAX_PAIRED_WEIGHTS", 0)  # a new run would now choose ova
     main(f"fit --out {run} --resume --trainer.max_steps -1".split())
     assert metrics(run)["converged"]
     assert metrics(run)["model"] == metrics("whole")["model"]

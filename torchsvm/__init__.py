@@ -6,6 +6,9 @@ Names load on first use, so a head user never pays for Lightning or scikit-learn
 from typing import Any
 
 from torchsvm.importing import import_quickly
+from torchsvm.moved import register_old_modules
+
+register_old_modules()
 
 __version__ = "0.3.0"
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsvm.model.fitted import Classifier
-from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.model.fitted import Model
+from torchsvm.nn.svm import KernelBasis
 
 try:
     from matplotlib import colormaps
@@ -30,12 +30,12 @@ except ImportError as error:
     ) from error
 
 INK = "#222222"
-GRID_SIDE = 300
-MOST_POINTS = 2000
-MOST_NAMED_COLOURS = 40
-MOST_COUNTED_CLASSES = 30
-MOST_NAMED_CLASSES = 120
-LONGEST_NAME = 24
+GRID_SIDE = 300  # about a point for every two pixels
+MOST_POINTS = 2000  # more would hide the regions
+MOST_NAMED_COLOURS = 40  # two columns of a legend
+MOST_COUNTED_CLASSES = 30  # beyond, a count no longer fits its cell
+MOST_NAMED_CLASSES = 120  # beyond, names along an axis are too small to read
+LONGEST_NAME = 24  # characters; longer ones would squeeze the picture
 ON_MARGIN = 1.05  # a solver stops with its support vectors near the margin, not on it
 CURVES = {
     "violation": ("worst violation", "log"),
@@ -50,36 +50,36 @@ def decision_regions(model: Any, X: Any, y: Any, ax: Axes | None = None) -> Figu
     """The regions, margins and support vectors of a model of two features.
 
     Args:
-        model: A fitted `SVC` or a `Classifier`.
+        model: A fitted `SVC` or a `Model`.
         X: ``(n, 2)`` rows, encoded if the model has a schema. At most 2,000 are drawn.
         y: Their labels.
         ax: Where to draw.
     """
-    classifier = getattr(model, "classifier_", model)
-    if not isinstance(classifier, Classifier):
+    fitted = getattr(model, "classifier_", model)
+    if not isinstance(fitted, Model):
         raise ValueError(f"decision_regions needs a fitted torchsvm model, got {model!r}")
-    points, indices = _checked_rows(classifier, X, y)
+    points, indices = _checked_rows(fitted, X, y)
     kept = np.random.default_rng(0).permutation(len(points))[:MOST_POINTS]
     points, indices = points[kept], indices[kept]
     ax = ax or _new_axes(7.2, 4.8)
-    colours = _colours(len(classifier.classes))
-    _draw_regions(ax, classifier, points, colours)
+    colours = _colours(len(fitted.task.labels))
+    _draw_regions(ax, fitted, points, colours)
     size = float(np.clip(5000 / len(points), 5, 22))
     across, up = points.T
     ax.scatter(across, up, s=size, c=colours[indices], edgecolors="white", linewidths=0.3, zorder=3)
-    is_ringed, ring_name = _ringed(classifier, points, indices)
+    is_ringed, ring_name = _ringed(fitted, points, indices)
     ring: dict[str, Any] = {"facecolors": "none", "edgecolors": INK, "linewidths": size**0.5 / 7}
     entries: list[tuple[Any, str]] = []
     if len(colours) <= MOST_NAMED_COLOURS:
         dots = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in colours]
-        entries += zip(dots, _names(classifier.classes), strict=True)
+        entries += zip(dots, _names(fitted.task.labels), strict=True)
     entries += [
         (Line2D([], [], color=INK, linewidth=1.2), "boundary"),
         (Line2D([], [], color=INK, linewidth=0.8, linestyle="--"), "margin"),
         (ax.scatter(across[is_ringed], up[is_ringed], s=3 * size, **ring), ring_name),
     ]
     _legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), ncols=1 + len(entries) // 21)
-    _label(ax, *_feature_names(classifier))
+    _label(ax, *_feature_names(fitted))
     return _figure(ax)
 
 
@@ -184,27 +184,27 @@ def search_heat_map(candidates: Sequence[Mapping[str, Any]], ax: Axes | None = N
     return _figure(ax)
 
 
-def _checked_rows(classifier: Classifier, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+def _checked_rows(fitted: Model, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
     """The points and their class indices."""
-    if (width := classifier.svm.in_features) != 2:
+    if (width := fitted.svm.in_features) != 2:
         raise ValueError(f"decision_regions needs a model of 2 features, but this one has {width}")
     points, labels = _array(X), y.tolist() if hasattr(y, "tolist") else list(y)
     if not labels or points.shape != (len(labels), 2):
         raise ValueError(f"X must be (n, 2) with n labels, got {points.shape} and {len(labels)}")
-    index = {label: position for position, label in enumerate(classifier.classes)}
-    if unknown := [label for label in labels if label not in index]:
-        raise ValueError(f"y has the label {unknown[0]!r}, which the model does not know")
-    return points, np.array([index[label] for label in labels])
+    indices = fitted.task.encode(np.array(labels))
+    if (indices < 0).any():
+        raise ValueError(
+            f"y has the label {labels[indices.argmin()]!r}, which the model does not know"
+        )
+    return points, indices
 
 
-def _draw_regions(
-    ax: Axes, classifier: Classifier, points: np.ndarray, colours: np.ndarray
-) -> None:
+def _draw_regions(ax: Axes, fitted: Model, points: np.ndarray, colours: np.ndarray) -> None:
     low, high = points.min(0), points.max(0)
     border = np.where(high > low, 0.08 * (high - low), 1)
     grid = np.meshgrid(*np.linspace(low - border, high + border, GRID_SIDE).T)
     rows = np.stack(grid, -1).reshape(-1, 2)
-    parts = [_survey(classifier, part) for part in np.array_split(rows, len(colours))]
+    parts = [_survey(fitted, part) for part in np.array_split(rows, len(colours))]
     winners, gaps, margins = (
         _array(torch.cat(values)).reshape(grid[0].shape) for values in zip(*parts, strict=True)
     )
@@ -216,48 +216,35 @@ def _draw_regions(
         ax.contour(*grid, own, [1], colors=colour, linewidths=1, linestyles="--")
 
 
-def _survey(classifier: Classifier, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+def _survey(fitted: Model, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's class, a gap that falls smoothly to 0 at boundaries, and the class's margin."""
-    svm, columns = classifier.svm, classifier.column_scores(rows)
-    scores, leaders = classifier.to_class_scores(columns).topk(2)
-    gaps, winners = scores[:, 0] - scores[:, 1], leaders[:, 0]
-    if svm.strategy == "ovo":  # votes jump where a pair score crosses 0
-        pair_scores = columns.gather(1, svm.pair_columns[leaders].flatten(1))
-        gaps = gaps.minimum(pair_scores.abs().amin(1))
-    return winners, gaps.clamp_min(1e-12), _margins(svm, columns, winners)
+    task, scores = fitted.task, fitted.scores(rows)
+    best, leaders = task.label_scores(scores).topk(2)
+    gaps, winners = best[:, 0] - best[:, 1], leaders[:, 0]
+    if task.slots < task.strata:  # votes jump where one of a leader's pair scores crosses 0
+        for leader in leaders.T:
+            gaps = gaps.minimum(task.in_slots(scores, leader).abs().amin(1))
+    return winners, gaps.clamp_min(1e-12), task.margins(scores, winners)
 
 
-def _margins(svm: SVM, columns: Tensor, indices: Tensor) -> Tensor:
-    """The least of the values that the hinge loss wants above 1, for rows of these classes."""
-    indices = indices.to(columns.device)[:, None]
-    if svm.strategy == "ovo":
-        own = svm.pair_columns[indices[:, 0]]
-        return (columns.gather(1, own) * torch.where(svm.pairs[0, own] == indices, 1, -1)).amin(1)
-    scores, rivals = columns.gather(1, indices)[:, 0], columns.scatter(1, indices, -math.inf)
-    if svm.strategy == "ova":
-        return scores.minimum(-rivals.amax(1))
-    return scores - rivals.amax(1)
-
-
-def _ringed(
-    classifier: Classifier, points: np.ndarray, indices: np.ndarray
-) -> tuple[np.ndarray, str]:
+def _ringed(fitted: Model, points: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, str]:
     """The points that are support vectors or, if the model stores none of them, would be."""
-    basis = classifier.svm.basis
-    if classifier.support is not None and isinstance(basis, KernelBasis):
+    basis = fitted.svm.basis
+    if fitted.support is not None and isinstance(basis, KernelBasis):
         centres = basis.centres.to_dense()
         stored = set(map(tuple, centres.tolist()))
         found = [tuple(x) in stored for x in torch.tensor(points, dtype=centres.dtype).tolist()]
         if any(found):
             return np.array(found), "support vector"
-    margins = _margins(classifier.svm, classifier.column_scores(points), torch.tensor(indices))
+    scores = fitted.scores(points)
+    margins = fitted.task.margins(scores, torch.tensor(indices, device=scores.device))
     return _array(margins) <= ON_MARGIN, "on or inside the margin"
 
 
-def _feature_names(classifier: Classifier) -> list[str]:
-    schema = classifier.schema
+def _feature_names(fitted: Model) -> list[str]:
+    schema = fitted.schema
     if schema is None or not schema.columns:
-        return classifier.about.get("feature_names", ["feature 1", "feature 2"])
+        return fitted.feature_names or ["feature 1", "feature 2"]
     is_scaled = [column.scale != 1 for column in schema.inputs for _ in range(column.width)]
     pairs = zip(schema.feature_names, is_scaled, strict=True)
     return [f"{name} (standardised)" if scaled else name for name, scaled in pairs]

@@ -11,26 +11,28 @@ from torch import Tensor, nn
 from torchsvm.files import blaming
 from torchsvm.model import model_file
 from torchsvm.model.encoding import RawRows
-from torchsvm.model.fitted import Classifier
+from torchsvm.model.fitted import Model
+from torchsvm.model.packing import pack, prefixed
 from torchsvm.model.run_files import CONFIG, has_run_config
 from torchsvm.nn.backbones import extract
 
-BACKBONE_ROWS = 256
+BACKBONE_ROWS = 256  # at a time, since a backbone's activations are far larger than its input
 BACKBONE = "backbone."  # before the names of its tensors
 SEPARATE_BACKBONE = "backbone.safetensors"  # where release 0.2 kept them
 
 
 def pack_run(
-    classifier: Classifier, backbone: nn.Module | None, config: str
+    model: Model, backbone: nn.Module | None, config: str
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The model with all that opening it needs, so that one step replaces all of it."""
-    description, tensors = model_file.pack(classifier)
+    description, tensors = pack(model)
+    description["about"]["has_backbone"] = backbone is not None
     for name, value in ({} if backbone is None else backbone.state_dict()).items():
         tensors[BACKBONE + name] = value.detach().cpu().clone().contiguous()
     return description | {"parts": _parts(config)}, tensors
 
 
-def open_model(folder: str | Path) -> tuple[Classifier, nn.Module | None]:
+def open_model(folder: str | Path) -> tuple[Model, nn.Module | None]:
     """The model and its backbone, if any. It imports and builds the classes that the run names."""
     return model_file.between_saves(Path(folder), _open)
 
@@ -40,10 +42,10 @@ def load_network(folder: str | Path) -> nn.Sequential:
 
     It imports and builds the classes that the run names, so open only runs you trust.
     """
-    classifier, backbone = open_model(folder)
-    encoding = [] if classifier.schema is None else [RawRows(classifier.schema)]
+    model, backbone = open_model(folder)
+    encoding = [] if model.schema is None else [RawRows(model.schema)]
     body = nn.Identity() if backbone is None else backbone
-    return nn.Sequential(*encoding, body, nn.Flatten(), classifier.svm).eval()
+    return nn.Sequential(*encoding, body, nn.Flatten(), model.svm).eval()
 
 
 def shaped(backbone: nn.Module, input_shape: list[int] | None) -> nn.Module:
@@ -61,30 +63,29 @@ def through(backbone: nn.Module | None, batches: Iterable[Any]) -> Iterator[tupl
         yield from extract(backbone, ((x[run], None if y is None else y[run]) for run in runs))
 
 
-def _open(folder: Path) -> tuple[Classifier, nn.Module | None]:
+def _open(folder: Path) -> tuple[Model, nn.Module | None]:
     description, tensors = model_file.read_model(folder)
     has_kernel = model_file.custom_kernel_name(folder, description)
     source = folder / model_file.DESCRIPTION
     parts: Any = description.get("parts")
-    with blaming(source):
-        has_backbone = description["about"].get("has_backbone")
-    weights = model_file.prefixed(tensors, BACKBONE)
+    has_backbone = model_file.has_backbone(folder, description)
+    weights = prefixed(tensors, BACKBONE)
     if parts is None and (has_backbone or (has_kernel and has_run_config(folder))):
         source = folder / CONFIG  # release 0.2 named the classes only there
         with blaming(source):
             parts = _parts(source.read_text("utf-8"))
         weights = _separate_weights(folder / SEPARATE_BACKBONE) if has_backbone else {}
     kernel = _build(parts, "kernel", source) if has_kernel and parts else None
-    classifier = model_file.build_model(folder, description, tensors, kernel)
+    model = model_file.build_model(folder, description, tensors, kernel)
     if not (has_backbone or weights):
-        return classifier, None
+        return model, None
     backbone = _build(parts, "backbone", source)
     try:
         backbone = shaped(backbone, parts.get("input_shape"))
         backbone.load_state_dict(weights)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"the weights do not fit the backbone in {source}: {error}") from None
-    return classifier, backbone.eval()
+    return model, backbone.eval()
 
 
 def _parts(config: str) -> dict[str, Any]:

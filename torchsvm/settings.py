@@ -82,6 +82,16 @@ class Settings:
     def seed(self) -> int:
         return int(self.random_state or 0)
 
+    def arguments(self) -> dict[str, Any]:
+        """As plain Python values. A kernel module is left out."""
+        return self.arguments_from_plain(self.plain())
+
+    @staticmethod
+    def arguments_from_plain(values: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(values.get("class_weight"), list):
+            return values | {"class_weight": dict(values["class_weight"])}
+        return dict(values)
+
     def plain(self) -> dict[str, Any]:
         """As JSON values. Class weights become pairs, because JSON keys can only be text."""
         values = {k: _plain(v) for k, v in vars(self).items()}

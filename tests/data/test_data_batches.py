@@ -38,7 +38,7 @@ class Huge(ArrayDataset):
 @given(st.integers(1, 400), st.integers(1, 90), st.integers(0, 30), st.integers(1, 4))
 def test_epochs_cover_each_row_once_and_resume_on_any_number_of_ranks(rows, size, start, ranks):
     dataset, steps = numbered(rows), -(-rows // size)
-    with mock.patch.multiple(batches, RUN=3, STRATA=7):
+    with mock.patch.multiple(batches, RUN=3, STRETCHES=7):
         whole = draw(dataset, 2 * steps + start, size, 5)
         shares = [draw(dataset, 2 * steps, size, 5, start, rank, ranks) for rank in range(ranks)]
     for epoch in (whole[:steps], whole[steps : 2 * steps]):
@@ -103,7 +103,7 @@ def test_variance_counts_a_weight_like_copies_of_the_row(container):
     assert ArrayDataset(container(x), y, 3).variance == pytest.approx(x.var())
     weighted = ArrayDataset(container(x), y, 4, copies)
     assert weighted.variance == pytest.approx(x.repeat(copies, axis=0).var())
-    assert weighted.class_counts.tolist() == [14, 13, 13, 0]
+    assert weighted.stratum_sizes.tolist() == [14, 13, 13, 0]
 
 
 def test_arrays_are_shared_when_torch_can_use_them_and_copied_otherwise():

@@ -120,8 +120,8 @@ def test_the_holdout_is_stratified_and_takes_no_part_in_the_schema(save, monkeyp
     monkeypatch.setattr("torchsvm.data.sampling._BLOCK_ROWS", 64)
     path = save(np.arange(1001.0)[:, None] ** 2, np.repeat([0, 1, 2], [900, 100, 1]))
     train, held, schema = read_training_data(path, holdout=0.2, scale=True)
-    assert np.bincount(train.load().y).tolist() == train.class_counts.tolist() == [720, 80, 1]
-    assert held.class_counts.tolist() == [180, 20, 0]
+    assert np.bincount(train.load().y).tolist() == train.stratum_sizes.tolist() == [720, 80, 1]
+    assert held.stratum_sizes.tolist() == [180, 20, 0]
     assert (train.load().x.mean(), train.load().x.std()) == pytest.approx((0, 1), abs=1e-5)
     both = np.r_[train.load().x, held.load().x] * schema.scale + schema.shift
     assert sorted(np.abs(both.ravel()) ** 0.5) == pytest.approx(range(1001), abs=0.3)

@@ -158,7 +158,7 @@ def test_unseen_categories_are_all_zero_and_unseen_labels_are_minus_one(write, f
     path = write(f"{HEADER}\n1,2,Oslo,bird\n1,2,,DOG\n", "new.csv")
     for batch in (*stream(path, schema, True), read_data(path, schema).load()):
         assert (batch.x.tolist(), batch.y.tolist()) == ([[1, 2, 0, 0]] * 2, [-1, 1])
-    assert read_data(path, schema).class_counts.tolist() == [0, 1]
+    assert read_data(path, schema).stratum_sizes.tolist() == [0, 1]
     assert "column 'town': unknown categories, such as 'Oslo'" in caplog.text
 
 

@@ -1,14 +1,18 @@
 """Builds end-to-end training from a config."""
 
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from torchsvm.cli.config import NetworkSettings
+from torchsvm.cli.sources import Sources
 from torchsvm.data import Dataset
 from torchsvm.linalg import dense_like
 from torchsvm.nn.backbones import extract
@@ -19,8 +23,23 @@ from torchsvm.nn.loss import HingeLoss
 from torchsvm.settings import Settings
 from torchsvm.training.network import NetworkModule
 
+# With their default sizes. Landmarks are whitened again and again, so they are fewer.
 FEATURE_MAPS = {"fourier": (RandomFourierFeatures, 2048), "nystrom": (NystromFeatures, 512)}
 SOLVER_ONLY = ("C", "class_weight", "probability", "tol", "max_iter", "batch_size")
+
+
+def fitter(
+    settings: Settings, network: NetworkSettings, rows: Sources, trainer: Trainer
+) -> Callable[..., NetworkModule]:
+    """Builds the module at once, so that bad options are refused before a checkpoint is blamed."""
+    module = network_module(settings, network, rows.train)
+    loaders = loader(rows.train, network, shuffle=True), loader(rows.validation, network) or []
+
+    def fit(checkpoint: Path | None) -> NetworkModule:
+        trainer.fit(module, *loaders, ckpt_path=checkpoint, weights_only=True)
+        return module
+
+    return fit
 
 
 def loader(source: Any, network: NetworkSettings, shuffle: bool = False) -> Any:
@@ -45,7 +64,7 @@ def network_module(settings: Settings, network: NetworkSettings, train: Any) -> 
         raise ValueError("end to end, a kernel needs model.features: fourier or nystrom")
     batches = loader(train, network)
     width = next(extract(network.backbone, batches))[0].shape[1]
-    classes = getattr(train, "num_classes", None) or 1 + max(int(b[1].max()) for b in batches)
+    classes = getattr(train, "num_strata", None) or 1 + max(int(b[1].max()) for b in batches)
     features = None
     if not is_linear:
         kind, size = FEATURE_MAPS[settings.features]

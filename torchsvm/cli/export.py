@@ -19,10 +19,10 @@ def run(arguments: Sequence[str]) -> None:
     from torchsvm.export import export_onnx
     from torchsvm.runs import open_model
 
-    classifier, backbone = open_model(options.run)
+    model, backbone = open_model(options.run)
     if backbone is not None:
         raise ValueError(
             "a run with a backbone exports as torch.onnx.export(load_network(run), ...)"
         )
-    export_onnx(classifier, options.file)
+    export_onnx(model, options.file)
     say(f"Wrote {options.file}")

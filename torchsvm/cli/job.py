@@ -2,33 +2,33 @@
 
 import gc
 import time
-import warnings
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 import torch
 from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, LambdaCallback
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from torchsvm.cli import end_to_end, processes, say, sources
 from torchsvm.cli.config import DataSettings, NetworkSettings, dump, refuse_other_model
+from torchsvm.cli.judging import Judge
 from torchsvm.cli.run_folder import Record, RunFolder
 from torchsvm.data import Dataset
-from torchsvm.data.collect import class_indices
-from torchsvm.data.errors import listing
+from torchsvm.data.collect import collect_encoded
+from torchsvm.data.errors import DataError, listing
 from torchsvm.data.spelling import Lookup
-from torchsvm.model.fitted import Classifier
-from torchsvm.nn.backbones import extract
-from torchsvm.runs import open_model, pack_run, shaped, through
+from torchsvm.model.fitted import About, Model
+from torchsvm.nn.svm import SVM
+from torchsvm.runs import open_model, pack_run, shaped
 from torchsvm.settings import Settings
-from torchsvm.tasks.confusion import beats_guessing, confusion, report
+from torchsvm.tasks import Classification
 from torchsvm.training import fitting
 from torchsvm.training.checkpoints import (
     DATA_CHANGED,
@@ -37,13 +37,12 @@ from torchsvm.training.checkpoints import (
     Stopped,
     rows_checksum,
 )
-from torchsvm.training.datamodule import Blocks, SVMDataModule
-from torchsvm.training.module import SVMModule
+from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.progress import Progress
 from torchsvm.training.quiet import without_lightning_advice
 
-NETWORK_EPOCHS = 10
-SAMPLED_ROWS = 2000  # enough to tell a model from a guess, and quick to score
+NETWORK_EPOCHS = 10  # a network, unlike a solver, does not stop by itself
+CHECKED_BYTES = 1 << 28  # of a finished run's rows; reading more would show in its time
 
 
 class Job:
@@ -63,8 +62,10 @@ class Job:
         if config.plots:  # a missing extra should show before training, not after
             import_module("torchsvm.cli.pictures")
         self.is_end_to_end = not network.frozen
+        self.may_fold = network.backbone is None  # a backbone is too slow to run for each fold
         self.shows_progress = config.trainer.enable_progress_bar
         self.metrics: dict[str, Any] = {}
+        self.summary: dict[str, Any] = {}
         self.progress = Progress(self.shows_progress)
         self.rows_checksum = cache(self._rows_checksum)
 
@@ -101,19 +102,28 @@ class Job:
             refuse_other_model(self.parser, self.config, folder)
         if self.config.resume and folder.is_finished():
             open_model(folder.path)  # or it names what is missing
+            self._refuse_other_rows()
             self._say(f"The run in {folder.path} has already finished.")
             return
         self.prepare()
         if leads:
             self._search_once()
         started = time.perf_counter()
-        module = self._module()
         if leads:
             folder.begin(dump(self.parser, self.config))
-        classifier = self._train(module)
+        model = self._train()
         self.metrics["fit_seconds"] = time.perf_counter() - started
         if leads:
-            self._finish(classifier)
+            self._finish(model)
+
+    def _refuse_other_rows(self) -> None:
+        """A finished run is no model of data that has changed since. Data that is gone has not."""
+        if (checksum := self.folder.saved_metrics().get("rows_checksum")) is None:
+            return
+        with suppress(DataError):
+            rows = sources.from_files(self.data, self.settings.seed, self.may_fold, False).train
+            if rows_checksum(rows, most_bytes=CHECKED_BYTES) != checksum:
+                raise ValueError(f"the run in {self.folder.path} has finished, but {DATA_CHANGED}")
 
     def _search_once(self) -> None:
         record = self.folder.record()
@@ -129,9 +139,10 @@ class Job:
         if self.built.datamodule is not None:
             self.sources = sources.from_datamodule(self.built.datamodule)
         else:
-            may_fold = self.network.backbone is None
             progress = self.shows_progress and self.trainer.is_global_zero
-            self.sources = sources.from_files(self.data, self.settings.seed, may_fold, progress)
+            self.sources = sources.from_files(
+                self.data, self.settings.seed, self.may_fold, progress
+            )
         if self.sources.schema is not None:
             self._say(
                 f"{len(self.sources.train):,} training rows; {self.sources.schema.describe()}"
@@ -143,20 +154,17 @@ class Job:
     @cached_property
     def datamodule(self) -> SVMDataModule:
         """The rows as the solver takes them: after the frozen backbone, if there is one."""
-        splits = [self.sources.train, self.sources.validation]
-        if self.network.backbone is not None:
-            self.network.backbone.to(self.device)
-            splits = [None if rows is None else self._batches(rows) for rows in splits]
-        schema = self.sources.schema
-        classes: Any = None if schema is None else schema.classes
-        if classes and self.network.backbone is not None:
-            classes = range(len(classes))  # the features come with indices; `_finish` names them
-        return SVMDataModule(*splits, classes=classes)
+        splits, schema = [self.sources.train, self.sources.validation], self.sources.schema
+        if (backbone := self.network.backbone) is not None:
+            backbone.to(self.device)
+            splits = [sources.features(backbone, rows) for rows in splits if rows is not None]
+            if schema is not None:
+                splits = [collect_encoded(rows, len(schema.classes)) for rows in splits]
+        return SVMDataModule(*splits, schema=schema)
 
     def _weights_by_class(self, given: dict[Any, float]) -> dict[Any, float]:
         """A config's labels are matched as a file's are. One that matches no class is a typo."""
-        self.datamodule.setup()
-        names = self.sources.schema.classes if self.sources.schema else self.datamodule.classes
+        names = self.datamodule.task.labels
         find = Lookup(names)
         weights: dict[Any, float] = {}
         for label, weight in given.items():
@@ -164,7 +172,7 @@ class Job:
                 raise ValueError(
                     f"model.class_weight names {label!r}, which is not among {listing(names)}"
                 )
-            if weights.setdefault(self.datamodule.classes[index], weight) != weight:
+            if weights.setdefault(names[index], weight) != weight:
                 raise ValueError(f"model.class_weight has two weights for {names[index]!r}")
         return weights
 
@@ -174,14 +182,16 @@ class Job:
         if self.is_end_to_end:  # a loader may draw other rows in every epoch
             return None
         # A backbone's features round differently on other hardware.
+        self.datamodule.setup()
         return rows_checksum(self.datamodule.sets["train"], self.network.backbone is not None)
 
     def _make_trainer(self) -> Trainer:
         options = self.built.trainer.as_dict()
         seconds = self.config.checkpoint_seconds
         self.checkpoints = Checkpoints(self.folder.checkpoint, seconds, self.rows_checksum)
+        announcer = LambdaCallback(on_fit_start=self._announce)
         additions: dict[str, list[Any]] = {
-            "callbacks": [self.progress, self.checkpoints],
+            "callbacks": [self.progress, self.checkpoints, announcer],
             "plugins": [AtomicCheckpointIO()],
         }
         for name, ours in additions.items():
@@ -189,6 +199,9 @@ class Job:
             options[name] = [*ours, *(given if isinstance(given, list) else [given])]
         if not any(isinstance(plugin, ClusterEnvironment) for plugin in options["plugins"]):
             options["plugins"] += processes.fit_to_launcher(options)
+        options["enable_checkpointing"] = options["enable_checkpointing"] or any(
+            isinstance(callback, Checkpoint) for callback in options["callbacks"]
+        )
         options["enable_progress_bar"] = False  # Lightning's bar writes to stdout
         options["default_root_dir"] = options["default_root_dir"] or self.folder.path
         if self.is_end_to_end and options["max_epochs"] == options["max_steps"] == -1:
@@ -199,36 +212,26 @@ class Job:
         except MisconfigurationException as error:
             raise ValueError(str(error)) from None
 
-    def _module(self) -> Any:
-        if self.is_end_to_end:
-            return end_to_end.network_module(self.settings, self.network, self.sources.train)
-        module = SVMModule(**vars(self.settings))
-        self.datamodule.setup()
-        plan = module.plan_for(self.datamodule.sets["train"], self.datamodule.classes)
-        self._say(f"Model: {plan.describe()}")
-        return module
+    def _announce(self, trainer: Trainer, module: Any) -> None:
+        if not self.is_end_to_end:
+            self._say(f"Model: {module.solver.plan.describe()}")
 
-    def _train(self, module: Any) -> Classifier:
+    def _train(self) -> Model:
         resumes = self.config.resume and self.folder.has_own_checkpoint()
         advice = f"To go on: torchsvm fit --out {self.folder.path} --resume"
-        data: dict[str, Any]
+        fit: Callable[..., Any]
         if self.is_end_to_end:
-            data = {
-                "train_dataloaders": end_to_end.loader(
-                    self.sources.train, self.network, shuffle=True
-                ),
-                "val_dataloaders": end_to_end.loader(self.sources.validation, self.network) or [],
-            }
+            fit = end_to_end.fitter(self.settings, self.network, self.sources, self.trainer)
         else:
-            data = {"datamodule": self.datamodule}
+            self.datamodule.setup()
+            fit = partial(fitting.fit, self.settings, self.datamodule, self.trainer)
         try:
-            checkpoint = self.folder.checkpoint if resumes else None
             with (
                 processes.without_slurm_detection(),
                 self.checkpoints.blamed() if resumes else nullcontext(),
                 processes.naming_dead_ranks(self.trainer, advice),
             ):
-                self.trainer.fit(module, **data, ckpt_path=checkpoint, weights_only=True)
+                module = fit(checkpoint=self.folder.checkpoint if resumes else None)
         except Stopped:
             self._say(f"Stopped. {advice}")
             raise
@@ -240,83 +243,60 @@ class Job:
             with processes.naming_dead_ranks(self.trainer, advice):
                 self.trainer.strategy.barrier()
             torch.distributed.destroy_process_group()
-        if not self.is_end_to_end:
-            return module.classifier
-        svm = module.to(self.device).head_as_svm()
-        about = {"model": "a head trained end to end", "steps": self.trainer.global_step}
-        return Classifier(svm, list(range(svm.num_classes)), about=about)
+        return self._best_model(module)
 
-    def _finish(self, classifier: Classifier) -> None:
-        schema, backbone, scored = self.sources.schema, self.network.backbone, self.sources.scored
-        if self.is_end_to_end:  # the solver calibrates its own model
-            classifier.calibrate(self._batches(self.sources.validation or self.sources.train))
-        classifier.about["has_backbone"] = backbone is not None
-        if schema is not None:
-            classifier.schema, classifier.classes = schema, schema.classes
-        counts = {name: self._confusion(classifier, name, rows) for name, rows in scored.items()}
-        if self.sources.is_folded:
-            fit = partial(fitting.fit, self.settings, calibrate=False)
-            for train, held_out in sources.file_folds(self.data, self.settings.seed):
-                trial = fit(train, classifier.classes, self.device).classifier
-                matrix = self._confusion(trial, "holdout", held_out)
-                counts["holdout"] = counts.get("holdout", 0) + matrix
-        reports = {name: report(matrix, classifier.classes) for name, matrix in counts.items()}
-        summary = {key: classifier.about.get(key) for key in ("model", "steps", "converged")}
-        summary |= {f"{name}_accuracy": result["accuracy"] for name, result in reports.items()}
+    def _best_model(self, module: Any) -> Model:
+        """The one that a ModelCheckpoint with a monitor chose, or else the last."""
+        self.summary = {"steps": self.trainer.global_step, "converged": None}
+        if not self.is_end_to_end:
+            self.summary = {key: module.model.about[key] for key in self.summary}
+        keeper = self.trainer.checkpoint_callback
+        best = getattr(keeper, "monitor", None) and getattr(keeper, "best_model_path", None)
+        if best and self.trainer.is_global_zero:
+            checkpoint = AtomicCheckpointIO().load_checkpoint(best, weights_only=True)
+            module.load_state_dict(checkpoint["state_dict"])
+            self.summary["kept_step"] = checkpoint["global_step"]
+            say(f"Keeping the model of step {checkpoint['global_step']:,}, from {best}")
+            if self.settings.probability:
+                module.calibrate()
+        if not self.is_end_to_end:
+            return module.model
+        svm, schema = SVM.of_head(module.to(self.device).head), self.sources.schema
+        task = Classification.of_module(svm, schema.classes if schema else range(svm.num_classes))
+        about = About(model="a head trained end to end", steps=self.trainer.global_step)
+        model = Model(task, svm, schema=schema, about=about)
+        rows = self.sources.validation or self.sources.train
+        is_weighted = getattr(module.loss, "weight", None) is not None
+        model.calibrate(sources.features(module.backbone, rows), is_weighted)
+        return model
+
+    def _finish(self, model: Model) -> None:
+        backbone, metric = self.network.backbone, model.task.metric
+        judge = Judge(model, backbone, self.data, self.sources)
+        tallies = judge.tallies(self.settings, self.device)
+        reports = {name: model.task.report(tally) for name, tally in tallies.items()}
+        summary = {"model": model.about["model"]} | self.summary
+        summary |= {f"{name}_{metric}": result[metric] for name, result in reports.items()}
+        if self.sources.schema is not None:
+            self.metrics["rows_checksum"] = rows_checksum(
+                self.sources.train, most_bytes=CHECKED_BYTES
+            )
         self.metrics = summary | self.metrics | reports | {"history": self.progress.history}
         config = dump(self.parser, self.config)
-        self.folder.finish(pack_run(classifier, backbone, config), config, self.metrics)
+        self.folder.finish(pack_run(model, backbone, config), config, self.metrics)
         say(
             f"Trained in {self.metrics['fit_seconds']:.1f} s and {summary['steps']:,} steps; "
             f"saved in {self.folder.path}"
         )
         for name, result in reports.items():
             folded = f", in {sources.FOLDS} folds" * self.sources.is_folded
-            print(f"{name} accuracy {result['accuracy']:.4f} on {result['rows']:,} rows{folded}")
-        self._warn_of_guessing(classifier, counts)
+            print(f"{name} {metric} {result[metric]:.4f} on {result['rows']:,} rows{folded}")
+        train = None if self.is_end_to_end else self.datamodule.sets["train"]
+        judge.warn_of_guessing(tallies, train)
         if self.config.plots:
             from torchsvm.cli.pictures import draw
 
-            rows = self.datamodule.sets["train"] if backbone is None else None
-            draw(self.folder.path, classifier, self.metrics, rows)
-
-    def _warn_of_guessing(self, classifier: Classifier, counts: dict[str, torch.Tensor]) -> None:
-        if not (counts or self.is_end_to_end):  # failing on its own rows, it will on any
-            train = self.datamodule.sets["train"]
-            rng = np.random.default_rng(self.settings.seed)
-            some = np.sort(rng.choice(len(train), min(len(train), SAMPLED_ROWS), replace=False))
-            batches = [train.take(some)]
-            counts = {"training": confusion(classifier.predict, batches, len(classifier.classes))}
-        for split, matrix in counts.items():
-            if not beats_guessing(matrix):
-                sizes = matrix[:-1].sum(1)
-                label, share = classifier.classes[sizes.argmax()], sizes.max() / matrix.sum()
-                warnings.warn(
-                    f"on the {split} rows, the model is no better than guessing, beyond luck: "
-                    f"always answering {label!r} scores {share:.4f}. Check the target and the "
-                    "columns in use, or try torchsvm tune",
-                    stacklevel=1,
-                )
-
-    def _batches(self, rows: Any) -> Iterable[Any]:
-        """A split's batches as the SVM takes them."""
-        backbone = self.network.backbone
-        if isinstance(rows, Dataset):
-            return through(backbone, Blocks(rows))
-        return extract(backbone or torch.nn.Identity(), rows)
-
-    def _confusion(self, classifier: Classifier, split: str, rows: Any) -> torch.Tensor:
-        schema = self.sources.schema
-        batches: Iterable[Any]
-        if schema is None:  # a loader gives labels, not class indices
-            batches = (
-                (x, class_indices(y, classifier.classes)) for x, y, *_ in self._batches(rows)
-            )
-        elif split == "holdout":
-            batches = self._batches(rows)
-        else:
-            batches = through(self.network.backbone, sources.as_streamed(self.data, split, schema))
-        return confusion(classifier.predict, batches, len(classifier.classes))
+            draw(self.folder.path, model, self.metrics, train if backbone is None else None)
 
     def _say(self, text: str) -> None:
         if self.trainer.is_global_zero:

@@ -18,17 +18,17 @@ def run(arguments: Sequence[str]) -> None:
         "--verbatim", action="store_true", help="do not put ' before labels that look like formulas"
     )
     options = parser.parse_args(arguments)
-    classifier, batches = open_run(options, labels=False)
-    labels = [label if options.verbatim else _as_text(label) for label in classifier.classes]
-    header = ["label", *(f"p({label})" for label in classifier.classes if options.probabilities)]
+    model, batches = open_run(options, labels=False)
+    labels = [label if options.verbatim else _as_text(label) for label in model.task.labels]
+    header = ["label", *(f"p({label})" for label in model.task.labels if options.probabilities)]
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, (x, *_) in enumerate(batches):
         if options.probabilities:
-            indices, shares = classifier.predict_with_probabilities(x)
+            indices, shares = model.predict_with_probabilities(x)
             pairs = zip(indices.tolist(), shares.tolist(), strict=True)
             rows = ([labels[index], *(f"{p:.6g}" for p in row)] for index, row in pairs)
         else:
-            rows = ([labels[index]] for index in classifier.predict(x).tolist())
+            rows = ([labels[index]] for index in model.predict(x).tolist())
         if not number:  # after the first rows were scored, so that a refusal prints nothing
             writer.writerow(header)
         writer.writerows(rows)

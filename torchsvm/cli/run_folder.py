@@ -99,9 +99,12 @@ class RunFolder:
     def saved_search(self) -> list[dict[str, Any]] | None:
         if record := self.record():
             return record.search
-        with suppress(FileNotFoundError), blaming(self.metrics):  # it ended at a step limit
-            return json.loads(self.metrics.read_bytes()).get("search")
-        return None
+        return self.saved_metrics().get("search")  # it ended at a step limit
+
+    def saved_metrics(self) -> dict[str, Any]:
+        with suppress(FileNotFoundError), blaming(self.metrics):
+            return dict(json.loads(self.metrics.read_bytes()))
+        return {}
 
     def has_own_checkpoint(self) -> bool:
         earlier = record.earlier_checkpoint if (record := self.record()) else None

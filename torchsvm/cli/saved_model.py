@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torchsvm.cli import COMMANDS
 
 if TYPE_CHECKING:
-    from torchsvm.model.fitted import Classifier
+    from torchsvm.model.fitted import Model
 
 FILE_OPTIONS = {
     "target": "the label column, if it is not named as in training",
@@ -36,35 +36,33 @@ def make_parser(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def open_run(options: argparse.Namespace, labels: bool) -> tuple["Classifier", Iterator[Any]]:
+def open_run(options: argparse.Namespace, labels: bool) -> tuple["Model", Iterator[Any]]:
     """The model, and the files' rows as its SVM takes them."""
     from torchsvm.data import Column, Schema, stream
     from torchsvm.runs import open_model, through
 
-    classifier, backbone = open_model(options.run)
+    model, backbone = open_model(options.run)
     try:
-        for module in filter(None, (classifier.svm, backbone)):
+        for module in filter(None, (model.svm, backbone)):
             module.to(options.device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use the device {options.device!r}: {error}") from None
     reading = {k: v for k, v in vars(options).items() if k in FILE_OPTIONS and v is not None}
     if "header" in reading:
         reading["header"] = reading["header"] == "true"
-    schema = classifier.schema
+    schema = model.schema
     if schema is None:
         if backbone is not None:
             raise ValueError("this run was not trained from files; use torchsvm.load_network")
-        columns = tuple(
-            Column(name, "number") for name in classifier.about.get("feature_names", ())
-        )
+        columns = tuple(Column(name, "number") for name in model.feature_names or ())
         if columns:
             columns += (Column(options.target or "label", "label"),)
         schema = Schema(
-            classifier.classes,
-            classifier.svm.in_features,
+            model.task.labels,
+            model.svm.in_features,
             columns,
             bool(columns),
-            is_sparse=classifier.about.get("sparse", False),
+            is_sparse=model.is_sparse,
         )
     batches = stream(options.files, schema, labels, progress=True, **reading)
-    return classifier, through(backbone, batches)
+    return model, through(backbone, batches)

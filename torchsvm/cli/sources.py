@@ -1,18 +1,22 @@
 """The training, validation and test rows that a config names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
 
 from torchsvm.cli.config import DataSettings
 from torchsvm.data import Batch, Dataset, ReadOptions, Schema, read_data, read_training_data, stream
+from torchsvm.nn.backbones import extract
+from torchsvm.runs import through
+from torchsvm.training.datamodule import Blocks
 
-FOLDS = 5
+FOLDS = 5  # each trains on four fifths, so it scores nearly as the whole does
 MAX_FOLDED_ROWS = 20_000  # fewer rows are scored by folds, which leaves all of them to train on
-HELD_OUT_SHARE, MAX_HELD_OUT_ROWS = 0.1, 20_000
+HELD_OUT_SHARE, MAX_HELD_OUT_ROWS = 0.1, 20_000  # as many fix an accuracy within 0.3 point
 
 
 @dataclass
@@ -76,6 +80,13 @@ def from_datamodule(datamodule: LightningDataModule) -> Sources:
         datamodule.setup("test")
         sources.scored["test"] = datamodule.test_dataloader()
     return sources
+
+
+def features(backbone: nn.Module | None, rows: Any) -> Iterable[Any]:
+    """A split's batches as the SVM takes them."""
+    if isinstance(rows, Dataset):
+        return through(backbone, Blocks(rows))
+    return extract(nn.Identity() if backbone is None else backbone, rows)
 
 
 def _read(data: DataSettings, **choices: Any) -> tuple[Dataset, Dataset | None, Schema]:

@@ -26,7 +26,7 @@ class TuningJob(Job):
         best, candidates = search(
             self.settings,
             train,
-            self.datamodule.classes,
+            self.datamodule.task,
             C=grid["C"],
             gamma=grid["gamma"],
             cv=grid["folds"],

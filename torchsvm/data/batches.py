@@ -1,6 +1,6 @@
 """Shuffled minibatches in constant memory, resumable at any step.
 
-An epoch is cut into windows. The input is cut into `STRATA` equal stretches, and each window
+An epoch is cut into windows. The input is cut into `STRETCHES` equal stretches, and each window
 takes one short run of rows from every stretch, then shuffles them. So every window is a fair
 sample of the whole input, however that is sorted, while the disk is read in runs.
 """
@@ -14,8 +14,8 @@ from torchsvm.data.dataset import Batch, Dataset
 from torchsvm.data.errors import DataError
 from torchsvm.data.prefetch import map_ahead
 
-RUN = 128
-STRATA = 4096
+RUN = 128  # rows read in one go, so that a disk is not asked for single ones
+STRETCHES = 4096  # a window then holds half a million row numbers, or 4 MB
 
 
 def shuffled_batches(
@@ -57,11 +57,11 @@ def _batch_indices(rows: int, batch_size: int, seed: int, start_step: int) -> It
 def _windows(rows: int, seed: int, epoch: int, skip: int) -> Iterator[np.ndarray]:
     """The epoch's order of rows, a window at a time, less its first `skip` rows."""
     runs = -(-rows // RUN)
-    windows = -(-runs // STRATA)
-    strata = -(-runs // windows)
-    rotation = np.random.default_rng([seed, epoch]).integers(windows, size=strata)
+    windows = -(-runs // STRETCHES)
+    stretches = -(-runs // windows)
+    rotation = np.random.default_rng([seed, epoch]).integers(windows, size=stretches)
     for window in range(windows):
-        starts = (np.arange(strata) * windows + (rotation + window) % windows) * RUN
+        starts = (np.arange(stretches) * windows + (rotation + window) % windows) * RUN
         size = int(np.clip(rows - starts, 0, RUN).sum())
         if skip < size:
             indices = (starts[:, None] + np.arange(RUN)).ravel()[:size]

@@ -1,7 +1,7 @@
 """A user's own batches as a dataset."""
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torchsvm.data.dataset import ArrayDataset
 from torchsvm.data.errors import DataError
 from torchsvm.data.store.cache import writing_to
 
-IN_MEMORY_BYTES = 1 << 28
+IN_MEMORY_BYTES = 1 << 28  # small beside the libraries; more is read back through a memory map
 
 
 def collect(batches: Iterable[Any]) -> tuple[ArrayDataset, np.ndarray]:
@@ -52,11 +52,13 @@ def collect(batches: Iterable[Any]) -> tuple[ArrayDataset, np.ndarray]:
     return dataset, classes
 
 
-def class_indices(labels: np.ndarray, classes: Sequence[Any]) -> np.ndarray:
-    """Each label's position in `classes`, or -1."""
-    index = {label: position for position, label in enumerate(classes)}
-    distinct, codes = np.unique(labels, return_inverse=True)
-    return np.array([index.get(label, -1) for label in distinct.tolist()], np.int64)[codes]
+def collect_encoded(batches: Iterable[Any], strata: int | None = None) -> ArrayDataset:
+    """`collect`, for targets that already count from 0. The batches need not hold all of them."""
+    data, found = collect(batches)
+    if found.dtype.kind not in "iu" or (strata is None and found[0] < 0):
+        raise DataError(f"Labels must be class indices from 0, got {found[:5].tolist()}.")
+    data.y, data.num_strata = found[data.y].astype(np.int64), strata or int(found[-1]) + 1
+    return data
 
 
 def split_batch(batch: Any) -> list[np.ndarray]:

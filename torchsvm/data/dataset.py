@@ -15,7 +15,7 @@ CACHED_VALUES = 1 << 17  # a block of this many float64 values stays in the CPU'
 
 
 class Batch(NamedTuple):
-    """Encoded rows `x`, their int64 class indices `y`, and their weights if they have any."""
+    """Encoded rows `x`, their encoded targets `y`, and their weights if they have any."""
 
     x: Matrix
     y: Any  # an array, or None in a stream without labels
@@ -26,10 +26,11 @@ class Dataset(ABC):
     """Encoded rows. Every batch is a writable, C-contiguous copy unless stated otherwise."""
 
     num_features: int
-    num_classes: int
+    num_strata: int
     is_sparse: bool
     nbytes: int  # of all encoded rows, were they in memory
     on_disk = False
+    weight: np.ndarray | None = None  # of each row
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -38,8 +39,8 @@ class Dataset(ABC):
     def take(self, indices: np.ndarray) -> Batch:
         """The rows at `indices`, in that order."""
 
-    def labels(self, indices: np.ndarray) -> np.ndarray:
-        """The class indices of these rows."""
+    def strata_of(self, indices: np.ndarray) -> np.ndarray:
+        """The stratum of each of these rows. For classes, that is the target itself."""
         return self.take(indices).y
 
     def load(self) -> Batch:
@@ -53,12 +54,21 @@ class Dataset(ABC):
             yield self.take(np.arange(start, min(start + size, stop)))
 
     @cached_property
-    def class_counts(self) -> np.ndarray:
-        """Rows in each class. Rows of an unknown class (-1) count nowhere."""
-        counts = np.zeros(self.num_classes, np.int64)
-        for _, y, _ in self._small_blocks():
-            counts += np.bincount(y[y >= 0], minlength=self.num_classes)
+    def stratum_sizes(self) -> np.ndarray:
+        """Rows in each stratum. Those with an unknown target (-1) count nowhere."""
+        counts = np.zeros(self.num_strata, np.int64)
+        for _, y, _ in self.small_blocks():
+            counts += np.bincount(y[y >= 0], minlength=self.num_strata)
         return counts
+
+    @cached_property
+    def total_weights(self) -> np.ndarray:
+        """The summed weight of each stratum's rows."""
+        if self.weight is None:
+            return self.stratum_sizes.astype(float)
+        if not (np.isfinite(self.weight) & (self.weight >= 0)).all():
+            raise DataError("Sample weights must be finite and not negative.")
+        return np.bincount(self.strata_of(np.arange(len(self))), self.weight, self.num_strata)
 
     @cached_property
     def variance(self) -> float:
@@ -66,7 +76,7 @@ class Dataset(ABC):
         # Measuring from a typical value avoids cancellation; sparse data sits at zero already.
         centre = 0.0 if self.is_sparse else float(self.take(np.arange(1)).x.mean())
         count = total = squares = 0.0
-        for x, y, weight in self._small_blocks():
+        for x, y, weight in self.small_blocks():
             values = np.subtract(x.data if sparse.issparse(x) else x, centre, dtype=np.float64)
             weighted = values
             if weight is not None:
@@ -79,9 +89,9 @@ class Dataset(ABC):
 
     def largest_square_distance(self, origin: np.ndarray | None, rows: int) -> float:
         """Of any row from `origin`, or from zero. Of more than `rows` rows, stretches are read."""
-        size, largest = self._small_block_rows(), 0.0
-        for start in range(0, len(self), size * -(-len(self) // rows)):
-            x: Any = self.take(np.arange(start, min(start + size, len(self)))).x
+        largest = 0.0
+        for batch in self.small_blocks(every=-(-len(self) // rows)):
+            x: Any = batch.x
             with np.errstate(over="ignore"):  # infinity is far enough
                 if origin is None:
                     squares = (x * x).sum(1)
@@ -91,23 +101,23 @@ class Dataset(ABC):
             largest = max(largest, float(squares.max()))
         return largest
 
-    def _small_blocks(self) -> Iterator[Batch]:
-        return self.blocks(self._small_block_rows())
-
-    def _small_block_rows(self) -> int:
-        return max(1, 4 * CACHED_VALUES * len(self) // max(self.nbytes, 1))
+    def small_blocks(self, every: int = 1) -> Iterator[Batch]:
+        """The rows in blocks that stay in the cache; or only one in `every` of those blocks."""
+        size = max(1, 4 * CACHED_VALUES * len(self) // max(self.nbytes, 1))
+        for start in range(0, len(self), size * every):
+            yield self.take(np.arange(start, min(start + size, len(self))))
 
 
 class ArrayDataset(Dataset):
     """Rows in memory. A float32 or float64 `x` is kept as it is, without a copy."""
 
-    def __init__(self, x: Any, y: Any, num_classes: int, weight: Any = None) -> None:
+    def __init__(self, x: Any, y: Any, num_strata: int, weight: Any = None) -> None:
         x = sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x)
         self.x = x if x.dtype in (np.float32, np.float64) else x.astype(np.float32)
         self.y = np.asarray(y, np.int64)
         self.weight = None if weight is None else np.asarray(weight, self.x.dtype)
         self.num_features = x.shape[1]
-        self.num_classes = num_classes
+        self.num_strata = num_strata
         self.is_sparse = sparse.issparse(x)
         self.nbytes = self.x.data.nbytes + x.indices.nbytes if self.is_sparse else self.x.nbytes
 
@@ -118,7 +128,7 @@ class ArrayDataset(Dataset):
         x = self.x[indices] if self.is_sparse else np.ascontiguousarray(self.x[indices])
         return Batch(x, self.y[indices], None if self.weight is None else self.weight[indices])
 
-    def labels(self, indices: np.ndarray) -> np.ndarray:
+    def strata_of(self, indices: np.ndarray) -> np.ndarray:
         return self.y[indices]
 
     def check(self) -> None:
@@ -137,5 +147,5 @@ class ArrayDataset(Dataset):
         return Batch(x, np.require(self.y, requirements=("C", "W")), weight)
 
     @cached_property
-    def class_counts(self) -> np.ndarray:
-        return np.bincount(self.y[self.y >= 0], minlength=self.num_classes)
+    def stratum_sizes(self) -> np.ndarray:
+        return np.bincount(self.y[self.y >= 0], minlength=self.num_strata)

@@ -75,7 +75,7 @@ def read_training_data(
         )
     schema, encode, variance = fit_schema(store, rows, target.classes, scale, reading)
     train = StoredDataset(store, schema, rows, encode, strata)
-    train.class_counts = sizes - held
+    train.stratum_sizes = sizes - held
     if variance is not None:
         train.variance = variance
     if held_rows is None:

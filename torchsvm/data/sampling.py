@@ -16,13 +16,13 @@ def spans(rows: int) -> Iterator[slice]:
 
 def stratified_sample(data: Dataset, size: int, rng: np.random.Generator) -> np.ndarray:
     """About `size` row numbers, in order. Only the largest strata lose rows."""
-    counts = np.sort(data.class_counts)
+    counts = np.sort(data.stratum_sizes)
     quotas = (size - (counts.cumsum() - counts)) / np.arange(len(counts), 0, -1)
     quota = np.append(quotas[quotas < counts], np.inf)[0]
-    chance = np.append(quota / np.maximum(data.class_counts, 1), 0)  # an unknown label is -1
+    chance = np.append(quota / np.maximum(data.stratum_sizes, 1), 0)  # an unknown label is -1
     blocks = (np.arange(span.start, span.stop) for span in spans(len(data)))
     return np.concatenate(
-        [rows[rng.random(len(rows)) < chance[data.labels(rows)]] for rows in blocks]
+        [rows[rng.random(len(rows)) < chance[data.strata_of(rows)]] for rows in blocks]
     )
 
 

@@ -49,12 +49,12 @@ def tune(
         options: Other arguments of `SVC`.
     """
     svc = SVC(**options)
-    data, classes = svc.training_rows(X, y, sample_weight)
+    data, task = svc.training_rows(X, y, sample_weight)
     C, gamma = (None if values is None else np.atleast_1d(values).tolist() for values in (C, gamma))
     best, candidates = search(
         svc.settings(),
         data,
-        classes.tolist(),
+        task,
         C=C,
         gamma=gamma,
         cv=cv,

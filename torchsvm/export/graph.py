@@ -16,14 +16,14 @@ from torchsvm.data.schema import Column
 from torchsvm.data.spelling import Lookup
 from torchsvm.export.tracing import OPSET, trace
 from torchsvm.files import write_atomically
-from torchsvm.model.fitted import Classifier
+from torchsvm.model.fitted import Model
 
 OUTPUTS = ("label", "scores", "probabilities")
 INNER = "torchsvm/"  # keeps the graph's own names apart from a table's
-CHUNK_VALUES = 1 << 22
+CHUNK_VALUES = 1 << 22  # in the largest tensor of one turn of the loop: 16 MB
 
 
-def export_onnx(classifier: Classifier, path: str | os.PathLike[str]) -> None:
+def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
     """Write a model that maps raw rows to ``label``, ``scores`` and ``probabilities``.
 
     It takes one matrix, ``input``; a table with categories takes a vector for each column.
@@ -31,32 +31,32 @@ def export_onnx(classifier: Classifier, path: str | os.PathLike[str]) -> None:
     Raises:
         ValueError: If the model is over 2 GB, or ONNX cannot express its kernel.
     """
-    body = compose.add_prefix_graph(trace(classifier), INNER, inplace=True)
-    model = helper.make_model_gen_version(
+    body = compose.add_prefix_graph(trace(model), INNER, inplace=True)
+    proto = helper.make_model_gen_version(
         helper.make_graph([], "torchsvm", [], []),
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="torchsvm",
         producer_version=__version__,
     )
-    builder = Builder(model)
-    columns = classifier.schema.inputs if classifier.schema else []
+    builder = Builder(proto)
+    columns = model.schema.inputs if model.schema else []
     raw = builder.read(columns, body.input[0].type.tensor_type)
     scores, probabilities = builder.in_chunks(body, raw)
-    labels = np.array(classifier.classes)
+    labels = np.array(model.task.labels)
     if labels.dtype.kind in "UO":
         labels = labels.astype(str).astype(object)
     label = builder.add("Gather", labels, builder.add("ArgMax", scores, axis=1, keepdims=0))
     types = [helper.np_dtype_to_tensor_dtype(labels.dtype)]
     types += [output.type.tensor_type.elem_type for output in body.output]
     for name, value, kind in zip(OUTPUTS, (label, scores, probabilities), types, strict=True):
-        if name == "probabilities" and classifier.calibration is None:
+        if name == "probabilities" and model.calibration is None:
             continue
         shape: list[str | int] = ["rows"] if name == "label" else ["rows", len(labels)]
-        model.graph.node.append(helper.make_node("Identity", [value], [name]))
-        model.graph.output.append(helper.make_tensor_value_info(name, kind, shape))
-    properties = {"classes": classifier.classes, "columns": [column.name for column in columns]}
-    helper.set_model_props(model, {key: json.dumps(value) for key, value in properties.items()})
-    write_atomically(Path(path), model.SerializeToString())
+        proto.graph.node.append(helper.make_node("Identity", [value], [name]))
+        proto.graph.output.append(helper.make_tensor_value_info(name, kind, shape))
+    properties = {"classes": model.task.labels, "columns": [column.name for column in columns]}
+    helper.set_model_props(proto, {key: json.dumps(value) for key, value in properties.items()})
+    write_atomically(Path(path), proto.SerializeToString())
 
 
 class Builder:

@@ -6,7 +6,6 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import replace
 
 import onnx
 import onnxscript.optimizer
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.model.encoding import Encoding
-from torchsvm.model.fitted import Classifier
+from torchsvm.model.fitted import Model
 from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import KernelBasis
@@ -28,31 +27,30 @@ CDIST = torch.ops.aten.cdist.default
 class Prediction(nn.Module):
     """Raw rows to class scores and probabilities, on a copy of the model."""
 
-    def __init__(self, classifier: Classifier, dtype: torch.dtype) -> None:
+    def __init__(self, model: Model, dtype: torch.dtype) -> None:
         super().__init__()
-        schema = classifier.schema
+        schema = model.schema
         self.encoding = nn.Identity() if schema is None else Encoding(schema, dtype)
-        self.svm = copy.deepcopy(classifier.svm).cpu()
-        self.calibration = copy.deepcopy(classifier.calibration or Calibration()).cpu()
-        self.to_class_scores = replace(classifier, svm=self.svm).to_class_scores
+        self.svm = copy.deepcopy(model.svm).cpu()
+        self.calibration = copy.deepcopy(model.calibration or Calibration()).cpu()
+        self.task = model.task
         if isinstance(self.svm.basis, KernelBasis):
             self.svm.basis.centres = self.svm.basis.centres.to_dense()
 
     def forward(self, raw: Tensor) -> tuple[Tensor, Tensor]:
-        columns = self.svm.column_scores(self.encoding(raw))
-        scores = self.to_class_scores(columns)
-        probabilities = self.calibration(scores, columns if self.svm.strategy == "ovo" else None)
-        return scores.to(raw.dtype), probabilities.to(raw.dtype)
+        scores = self.svm.column_scores(self.encoding(raw))
+        probabilities = self.task.probabilities(self.calibration, scores)
+        return self.task.label_scores(scores).to(raw.dtype), probabilities.to(raw.dtype)
 
 
-def trace(classifier: Classifier) -> onnx.GraphProto:
+def trace(model: Model) -> onnx.GraphProto:
     """A graph from a matrix of raw values, with categories as indices, to the two score tables."""
-    _check_size(classifier)
-    schema = classifier.schema
+    _check_size(model)
+    schema = model.schema
     width = (len(schema.inputs) or schema.input_width) if schema else 0
-    dtype = torch.float64 if _is_far_from_origin(classifier) else torch.float32
-    example = torch.zeros(2, width or classifier.svm.in_features, dtype=dtype)
-    module = Prediction(classifier, dtype).eval().requires_grad_(False)
+    dtype = torch.float64 if _is_far_from_origin(model) else torch.float32
+    example = torch.zeros(2, width or model.svm.in_features, dtype=dtype)
+    module = Prediction(model, dtype).eval().requires_grad_(False)
     try:
         with _silence():
             shapes = [{0: torch.export.Dim.DYNAMIC}]
@@ -64,7 +62,7 @@ def trace(classifier: Classifier) -> onnx.GraphProto:
             assert result is not None
             onnxscript.optimizer.fold_constants(result.model)
     except Exception as error:  # a custom kernel can fail in any way
-        kernel = type(getattr(classifier.svm.basis, "kernel", classifier.svm)).__name__
+        kernel = type(getattr(model.svm.basis, "kernel", model.svm)).__name__
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ValueError(
             f"cannot export {kernel}: it must use torch operations that ONNX has, and must not "
@@ -76,11 +74,11 @@ def trace(classifier: Classifier) -> onnx.GraphProto:
     return result.model_proto.graph
 
 
-def _is_far_from_origin(classifier: Classifier) -> bool:
+def _is_far_from_origin(model: Model) -> bool:
     """Whether rounding the input to float32 would lose what the model tells apart."""
-    svm, basis = classifier.svm, classifier.svm.basis
-    if classifier.schema is not None:  # what it does not shift, it rounds to float32 itself
-        return any(abs(x.shift) > FLOAT32_REACH * x.scale for x in classifier.schema.inputs)
+    svm, basis = model.svm, model.svm.basis
+    if model.schema is not None:  # what it does not shift, it rounds to float32 itself
+        return any(abs(x.shift) > FLOAT32_REACH * x.scale for x in model.schema.inputs)
     if svm.coef.dtype != torch.float64:
         return False
     if isinstance(basis, KernelBasis):
@@ -96,9 +94,9 @@ def _distances(x: Tensor, z: Tensor, p: float = 2, compute_mode: int | None = No
     return torch.linalg.vector_norm(x.unsqueeze(-2) - z.unsqueeze(-3), p, -1)
 
 
-def _check_size(classifier: Classifier) -> None:
+def _check_size(model: Model) -> None:
     """Sparse centres count as dense, which is how ONNX runtimes hold them."""
-    svm = classifier.svm
+    svm = model.svm
     size = sum(x.numel() * x.element_size() for x in (*svm.parameters(), *svm.buffers()))
     if size > MAX_BYTES:
         raise ValueError(

@@ -1,6 +1,5 @@
 """Whether a model's description agrees with itself and with its tensors, which have a checksum."""
 
-import math
 from dataclasses import fields
 from typing import Any, get_args
 
@@ -8,25 +7,25 @@ import numpy as np
 from torch import Tensor
 
 from torchsvm.data.schema import Kind, Schema
-from torchsvm.functional.strategies import Strategy, Ties
-from torchsvm.model.fitted import Classifier
+from torchsvm.model.fitted import Model
 from torchsvm.settings import Settings
+from torchsvm.tasks import restore_task
 
 
 def check_description(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Before anything is built, so that a wrong count allocates nothing."""
-    classes, width, sizes = (description[key] for key in ("classes", "in_features", "class_sizes"))
-    coef, strategy = tensors["coef"], description["strategy"]
-    _require("strategy", strategy in get_args(Strategy))
-    _require("classes", _is_list_of(classes, str | int | float))
-    _require("classes", len(set(classes)) == len(classes))
-    columns = math.comb(len(classes), 2) if strategy == "ovo" else len(classes)
-    _require("classes or strategy", columns == len(tensors["bias"]))
-    if sizes is None:
-        _require("class_sizes", coef.shape[1] == columns)
-    else:
-        _require("class_sizes", _is_list_of(sizes, int) and len(sizes) == len(classes))
-        _require("class_sizes", min(sizes) >= 0 and sum(sizes) == len(coef) and strategy == "ovo")
+    task, width, sizes = (
+        restore_task(description),
+        description["in_features"],
+        description["class_sizes"],
+    )
+    coef = tensors["coef"]
+    _require("classes", _is_list_of(task.labels, str | int | float))
+    _require("classes or strategy", task.outputs == len(tensors["bias"]))
+    _require("class_sizes", coef.shape[1] == (task.outputs if sizes is None else task.slots))
+    if sizes is not None:
+        _require("class_sizes", _is_list_of(sizes, int) and len(sizes) == task.strata)
+        _require("class_sizes", min(sizes) >= 0 and sum(sizes) == len(coef))
     has_basis = bool(tensors.keys() & {"centres", "centre_values", "frequencies"})
     _require("kernel", has_basis == (description["kernel"] is not None))
     _require("in_features", isinstance(width, int))
@@ -40,19 +39,17 @@ def check_description(description: dict[str, Any], tensors: dict[str, Tensor]) -
     _require("kernel", _are_finite(options))
 
 
-def check_classifier(classifier: Classifier) -> None:
-    about, width = classifier.about, classifier.svm.in_features
-    _require("ties", classifier.svm.ties in get_args(Ties))
-    for name, values in classifier.calibration.named_buffers() if classifier.calibration else ():
-        length = len(classifier.classes if name == "offset" else classifier.svm.bias)
+def check_model(model: Model, has_backbone: bool) -> None:
+    task, width, names = model.task, model.svm.in_features, model.feature_names
+    for name, values in model.calibration.named_buffers() if model.calibration else ():
+        length = len(task.labels) if name == "offset" else task.outputs
         _require("calibration", values.shape in ((), (length,)) and bool(values.isfinite().all()))
-    _require("settings", about.get("settings", {}).keys() <= {f.name for f in fields(Settings)})
-    if "feature_names" in about:
-        names = about["feature_names"]
-        _require("feature_names", _is_list_of(names, str) and len(names) == width)
-    if (schema := classifier.schema) is not None:
-        _require("classes", schema.classes == classifier.classes)
-        _require("schema", schema.num_features == width or bool(about.get("has_backbone")))
+    known = {field.name for field in fields(Settings)}
+    _require("settings", model.about.get("settings", {}).keys() <= known)
+    _require("feature_names", names is None or (_is_list_of(names, str) and len(names) == width))
+    if (schema := model.schema) is not None:
+        _require("classes", schema.classes == task.labels)
+        _require("schema", schema.num_features == width or has_backbone)
         _check_schema(schema)
 
 

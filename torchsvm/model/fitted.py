@@ -2,139 +2,89 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchsvm.data.schema import Schema
-from torchsvm.functional.strategies import vote
 from torchsvm.linalg import chunks, full_precision
 from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.svm import SVM
+from torchsvm.tasks import Task
+from torchsvm.tasks.unseen import Unseen
 from torchsvm.tiles.scorer import Scorer
 
-MAX_COUNTED_CLASSES = 128  # the product that counts votes grows with their cube
-CALIBRATION_ROWS, CALIBRATION_SCORES = 20_000, 1 << 24
+CALIBRATION_ROWS = 20_000  # more would not change the fit
+SORTED_ROWS = 1_000_000  # read in search of every stratum, in case the rows are sorted by it
+CALIBRATION_SCORES = 1 << 24  # kept of one batch; many classes have many pairs
 UNCALIBRATED = (
-    "this model has no probabilities: it was converted from one that had none, or its training "
-    "has not ended. Fit them to new rows with classifier_.calibrate([(X, class_indices)])"
+    "this model has no probabilities: it was converted from one that had none. Fit them to new "
+    "rows with classifier_.calibrate([(X, class_indices)])"
 )
 
 
+class About(TypedDict, total=False):
+    """A record of the fit, for people and for `get_params`. No prediction depends on it."""
+
+    model: str
+    steps: int
+    converged: bool
+    settings: dict[str, Any]
+
+
 @dataclass(eq=False)
-class Classifier:
+class Model:
     """Scores encoded rows (arrays, tensors or SciPy rows) in bounded memory.
 
     Attributes:
+        task: What the scores mean.
         svm: The module.
-        classes: The labels, in the order of the class indices.
         calibration: Turns scores into probabilities. A converted model may have none.
         schema: How a file's rows are encoded, if training read files.
         support: For an exact model, the training rows that are its support vectors.
-        about: Plain JSON facts about the fit: its settings, steps and convergence.
+        expansion: The sum over them, if `svm` has summed it into weights. Folders leave it out.
+        feature_names: Those of the DataFrame that it was trained on.
+        is_sparse: Whether it was trained on sparse rows.
     """
 
+    task: Task
     svm: SVM
-    classes: list[Any]
     calibration: Calibration | None = None
     schema: Schema | None = None
     support: Tensor | None = None
-    about: dict[str, Any] = field(default_factory=dict)
+    expansion: SVM | None = None
+    feature_names: list[str] | None = None
+    is_sparse: bool = False
+    about: About = field(default_factory=About)
+    _scorer: Scorer | None = field(default=None, init=False, repr=False)
 
-    def __post_init__(self) -> None:
-        self._scorer: Scorer | None = None
+    def scores(self, x: Any) -> Tensor:
+        """``(rows, outputs)``: pair scores for one-vs-one, else class scores."""
+        return _join(list(self.score_chunks(x)))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scorer": None}
-
-    def column_scores(self, x: Any) -> Tensor:
-        """Pair scores for one-vs-one, else class scores."""
-        return _join(list(self._column_chunks(x)))
-
-    def class_scores(self, x: Any) -> Tensor:
-        return _join([self.to_class_scores(columns) for columns in self._column_chunks(x)])
+    def label_scores(self, x: Any) -> Tensor:
+        return _join([self.task.label_scores(scores) for scores in self.score_chunks(x)])
 
     def predict(self, x: Any) -> Tensor:
-        """Class indices."""
-        return _join([self._decide(columns) for columns in self._column_chunks(x)])
+        """Indices into the task's labels."""
+        return _join([self.task.decide(scores) for scores in self.score_chunks(x)])
 
     def probabilities(self, x: Any) -> Tensor:
         return self.predict_with_probabilities(x)[1]
 
     def predict_with_probabilities(self, x: Any) -> tuple[Tensor, Tensor]:
-        """Class indices and probabilities, from one scoring of the rows."""
+        """Both from one scoring of the rows."""
         if self.calibration is None:
             raise ValueError(UNCALIBRATED)
-        calibration = self.calibration.to(self.svm.coef.device)
-        indices, shares = [], []
-        for columns in self._column_chunks(x):
-            pair_scores = columns if self.svm.strategy == "ovo" else None
-            indices.append(self._decide(columns))
-            shares.append(calibration(self.to_class_scores(columns), pair_scores))
+        calibration, indices, shares = self.calibration.to(self.svm.coef.device), [], []
+        for scores in self.score_chunks(x):
+            indices.append(self.task.decide(scores))
+            shares.append(self.task.probabilities(calibration, scores))
         return _join(indices), _join(shares)
 
-    def calibrate(self, batches: Iterable[Any], follows_scores: bool = True) -> None:
-        """Fit the probabilities to batches of new rows, class indices and perhaps weights.
-
-        Args:
-            batches: Only so many are read as the fit needs.
-            follows_scores: See `Calibration`.
-        """
-        parts: list[tuple[Tensor, ...]] = []
-        for x, y, *weight in batches:
-            labels = torch.as_tensor(y).cpu()
-            weights = torch.ones(len(y)) if not weight or weight[0] is None else weight[0]
-            kept = slice(None, None, 1 + len(y) * len(self.svm.bias) // CALIBRATION_SCORES)
-            part = self.column_scores(x[kept]), labels[kept], torch.as_tensor(weights)[kept]
-            parts.append(tuple(values.cpu()[labels[kept] >= 0] for values in part))
-            seen = torch.cat([part[1] for part in parts])
-            # Rows sorted by class would otherwise show only the first ones.
-            is_varied = len(seen.unique()) == len(self.classes)
-            if len(seen) >= CALIBRATION_ROWS * (1 if is_varied else 50):
-                break
-        if not parts:
-            raise ValueError("calibration needs at least one batch")
-        calibration = Calibration(follows_scores=follows_scores)
-        self.fit_calibration(calibration, *map(torch.cat, zip(*parts, strict=True)))
-        self.calibration = calibration
-
-    def fit_calibration(
-        self,
-        calibration: Calibration,
-        columns: Tensor,
-        labels: Tensor,
-        weight: Tensor,
-        totals: Any = None,
-    ) -> None:
-        """`Calibration.fit` on column scores."""
-        columns = columns.to(self.svm.coef.device)
-        pair_scores = columns if self.svm.strategy == "ovo" else None
-        calibration.to(columns.device)
-        calibration.fit(self.to_class_scores(columns), labels, pair_scores, weight, totals)
-
-    def to_class_scores(self, columns: Tensor) -> Tensor:
-        svm = self.svm
-        if svm.strategy != "ovo":
-            return columns
-        return vote(columns, svm.pairs, svm.num_classes, svm.ties)
-
-    def _decide(self, columns: Tensor) -> Tensor:
-        if self.svm.ties != "defeats":
-            return self.to_class_scores(columns).argmax(1)
-        if columns.shape[1] == 1:
-            return (columns[:, 0] < 0).long()
-        if self.svm.strategy != "ovo" or self.svm.num_classes > MAX_COUNTED_CLASSES:
-            return self.to_class_scores(columns).max(1).indices
-        # One product counts the votes; only close calls need `vote` in full.
-        assert self._scorer is not None
-        best, classes = (columns.sign() @ self._scorer.sides).topk(2)
-        is_close = best[:, 0] - best[:, 1] < 2
-        if is_close.any():
-            classes[is_close, 0] = self.to_class_scores(columns[is_close]).argmax(1)
-        return classes[:, 0]
-
-    def _column_chunks(self, x: Any) -> Iterator[Tensor]:
+    def score_chunks(self, x: Any) -> Iterator[Tensor]:
         if x.shape[1] != self.svm.in_features:
             raise ValueError(
                 f"the input has {x.shape[1]} features, but the model expects {self.svm.in_features}"
@@ -143,8 +93,45 @@ class Classifier:
             self._scorer = Scorer(self.svm)
         for chunk in chunks(x, self._scorer.chunk_rows):
             with full_precision(self._scorer.coef.device):
-                columns = self._scorer(chunk)
-            yield columns
+                scores = self._scorer(chunk)
+            yield scores
+
+    def unseen(self, scores: Tensor, y: np.ndarray, weight: Any, totals: Any = None) -> Unseen:
+        """Its `scores` for rows that it was not trained on. By default they are all the data."""
+        weight = np.ones(len(y)) if weight is None else weight
+        totals = np.bincount(y, weight, self.task.strata) if totals is None else totals
+        values = self.task.in_slots(scores, torch.tensor(y, device=scores.device))
+        return Unseen(values.numpy(force=True), y, weight, totals, scores)
+
+    def calibrate(self, batches: Iterable[Any], is_weighted: bool = False) -> None:
+        """Fit the probabilities to batches of new rows, class indices and perhaps weights.
+
+        Args:
+            batches: Only so many are read as the fit needs.
+            is_weighted: Whether it was trained with class weights. If so, the most probable class
+                may differ from the predicted one.
+        """
+        parts: list[tuple[Tensor, ...]] = []
+        counts = torch.zeros(self.task.strata, dtype=torch.int64)
+        for x, targets, *given in batches:
+            y = torch.as_tensor(targets).cpu().long()
+            if (y >= self.task.strata).any():
+                raise ValueError(f"calibration needs class indices under {self.task.strata}")
+            weight = torch.ones(len(y)) if not given or given[0] is None else given[0]
+            kept = slice(None, None, 1 + len(y) * self.task.outputs // CALIBRATION_SCORES)
+            part = self.scores(x[kept]), y[kept], torch.as_tensor(weight)[kept]
+            parts.append(tuple(values.cpu()[y[kept] >= 0] for values in part))
+            counts += parts[-1][1].bincount(minlength=self.task.strata)
+            if counts.sum() >= (CALIBRATION_ROWS if counts.all() else SORTED_ROWS):
+                break
+        if not counts.any():
+            raise ValueError("calibration needs at least one labelled row")
+        scores, y, weight = map(torch.cat, zip(*parts, strict=True))
+        unseen = self.unseen(scores, y.numpy(), weight.double().numpy())
+        self.calibration = self.task.calibrate(unseen, is_weighted)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scorer": None}
 
 
 def _join(parts: list[Tensor]) -> Tensor:

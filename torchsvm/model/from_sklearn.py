@@ -1,5 +1,6 @@
 """Fitted scikit-learn SVMs as torchsvm models."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,21 +9,24 @@ from sklearn import svm
 from sklearn.utils.validation import check_is_fitted
 
 from torchsvm.linalg import dense_like, rows_like
-from torchsvm.model.fitted import Classifier
+from torchsvm.model.fitted import Model
 from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.kernel_names import named_kernel
-from torchsvm.nn.svm import SVM, KernelBasis, as_centres
+from torchsvm.nn.svm import KernelBasis, as_centres
+from torchsvm.tasks import Classification
 
 SHARED = ("C", "kernel", "gamma", "degree", "coef0", "loss", "fit_intercept")
 
 
 @torch.inference_mode(False)
-def convert(fitted: Any) -> Classifier:
+def convert(fitted: Any) -> Model:
     """A float64 model with the same decision values and labels."""
     if not isinstance(fitted, svm.SVC | svm.LinearSVC):
         raise TypeError(f"expected scikit-learn's SVC or LinearSVC, got {type(fitted).__name__}")
     check_is_fitted(fitted)
-    settings = {"kernel": "linear"} | {k: v for k, v in fitted.get_params().items() if k in SHARED}
+    settings: dict[str, Any] = {"kernel": "linear"} | {
+        k: v for k, v in fitted.get_params().items() if k in SHARED
+    }
     if settings["kernel"] not in ("linear", "rbf", "poly", "sigmoid"):
         raise ValueError(f"cannot convert an SVC with kernel={settings['kernel']!r}")
     like, classes = torch.zeros(0, dtype=torch.float64), len(fitted.classes_)
@@ -39,18 +43,18 @@ def convert(fitted: Any) -> Classifier:
         support = torch.tensor(fitted.support_).long()
     sign = -1 if classes == 2 else 1
     coef = sign * dense_like(fitted.coef_ if basis is None else fitted.dual_coef_, like).T
-    columns = len(coef.T) if sizes is None else len(fitted.intercept_)
-    bias = sign * dense_like(fitted.intercept_, like).expand(columns)
-    strategy = settings.get("strategy", "ovo")
-    model = SVM(fitted.n_features_in_, classes, strategy, basis, coef, bias, sizes)  # type: ignore[arg-type]
+    outputs = len(coef.T) if sizes is None else len(fitted.intercept_)
+    bias = sign * dense_like(fitted.intercept_, like).expand(outputs)
+    task = Classification(fitted.classes_.tolist(), settings.get("strategy", "ovo"))
     if isinstance(fitted, svm.SVC):
-        model.ties = "margins" if fitted.break_ties and classes > 2 else "first"
-    about: dict[str, Any] = {"settings": settings}
-    if hasattr(fitted, "feature_names_in_"):
-        about["feature_names"] = fitted.feature_names_in_.tolist()
-    return Classifier(
-        model, fitted.classes_.tolist(), _calibration(fitted), support=support, about=about
+        task = replace(task, ties="margins" if fitted.break_ties and classes > 2 else "first")
+    machine = task.machine(fitted.n_features_in_, basis, coef, bias, sizes)
+    model = Model(
+        task, machine, _calibration(fitted), support=support, about={"settings": settings}
     )
+    if hasattr(fitted, "feature_names_in_"):
+        model.feature_names = fitted.feature_names_in_.tolist()
+    return model
 
 
 def _calibration(fitted: Any) -> Calibration | None:

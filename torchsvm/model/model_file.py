@@ -6,42 +6,39 @@ switches from one whole model to the next in a single step.
 
 import hashlib
 import json
+import operator
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from torchsvm.data.schema import Schema
 from torchsvm.files import FolderInUseError, blaming, holding, write_together
-from torchsvm.model.checks import check_classifier, check_description
-from torchsvm.model.fitted import Classifier
+from torchsvm.model.checks import check_description, check_model
+from torchsvm.model.fitted import Model
+from torchsvm.model.packing import FORMAT, pack, prefixed, refuse_newer, unpack
 from torchsvm.model.run_files import holds_run
-from torchsvm.nn.calibration import Calibration
-from torchsvm.nn.features import RandomFourierFeatures
-from torchsvm.nn.kernel_names import describe_kernel, restore_kernel
-from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.nn.kernel_names import restore_kernel
 
-FORMAT, VERSION = "torchsvm-model", 2
 DESCRIPTION = "model.json"
 POLL_SECONDS = 0.01  # about as long as the save that is waited for
 T = TypeVar("T")
 
 
-def save_model(classifier: Classifier, folder: str | os.PathLike[str]) -> None:
-    """Write `classifier` into `folder`, in place of any model that was saved there."""
+def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
+    """Write `model` into `folder`, in place of any model that was saved there."""
     folder = Path(folder)
     while True:
         _refuse_run(folder)
         with suppress(FolderInUseError), holding(folder):
             _refuse_run(folder)  # one may have come and gone meanwhile
             refuse_foreign_description(folder)
-            return write_model(folder, *pack(classifier))
+            return write_model(folder, *pack(model))
         time.sleep(POLL_SECONDS)
 
 
@@ -70,10 +67,13 @@ def refuse_foreign_description(folder: Path) -> None:
             raise FileExistsError(f"{path} was not written by torchsvm; choose another folder")
 
 
-def load_model(folder: str | os.PathLike[str], kernel: nn.Module | None = None) -> Classifier:
+def load_model(folder: str | os.PathLike[str], kernel: nn.Module | None = None) -> Model:
     """Read a model or run folder. A model with a custom kernel needs an instance of it."""
     path = Path(folder)
-    return build_model(path, *between_saves(path, read_model), kernel)
+    description, tensors = between_saves(path, read_model)
+    if has_backbone(path, description):
+        raise ValueError(f"the SVM in {folder} sits on a backbone; use torchsvm.load_network")
+    return build_model(path, description, tensors, kernel)
 
 
 def between_saves(folder: Path, read: Callable[[Path], T]) -> T:
@@ -111,20 +111,17 @@ def read_description(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{folder} holds no finished model: there is no {DESCRIPTION}")
     with blaming(path):
         description = json.loads(path.read_bytes())
-        is_newer = _is_description(description) and description["version"] > VERSION
+        if _is_description(description):
+            description["version"] = operator.index(description["version"])
     if not _is_description(description):
         raise ValueError(f"{path} does not describe a torchsvm model")
-    if is_newer:
-        raise ValueError(
-            f"{path} has format version {description['version']}, which is newer than this "
-            f"torchsvm reads ({VERSION}); upgrade torchsvm"
-        )
+    refuse_newer(description, path)
     return description
 
 
 def build_model(
     folder: Path, description: dict[str, Any], tensors: dict[str, Tensor], kernel: nn.Module | None
-) -> Classifier:
+) -> Model:
     """`unpack` for a description that anyone may have edited."""
     if custom_kernel_name(folder, description):
         # A missing or unfit kernel is the caller's mistake, and no damage to the file.
@@ -135,104 +132,20 @@ def build_model(
             raise ValueError(f"the model in {folder} has another kernel: {error}") from None
     with blaming(folder / DESCRIPTION):
         check_description(description, tensors)
-        classifier = unpack(description, tensors, kernel)
-        check_classifier(classifier)
-    return classifier
+        model = unpack(description, tensors, kernel)
+        check_model(model, has_backbone(folder, description))
+    return model
+
+
+def has_backbone(folder: Path, description: dict[str, Any]) -> bool:
+    with blaming(folder / DESCRIPTION):
+        return bool(description["about"].get("has_backbone"))
 
 
 def custom_kernel_name(folder: Path, description: dict[str, Any]) -> str | None:
     """The class of the kernel that `build_model` must be given, if any."""
     with blaming(folder / DESCRIPTION):
         return (description["kernel"] or {}).get("custom")
-
-
-def prefixed(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """The state dict of one part."""
-    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
-
-
-def pack(classifier: Classifier) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A model as plain JSON values and named tensors."""
-    svm, calibration = classifier.svm, classifier.calibration
-    basis = cast(KernelBasis | RandomFourierFeatures | None, svm.basis)
-    tensors: dict[str, Tensor] = {"coef": svm.coef, "bias": svm.bias}
-    if isinstance(basis, RandomFourierFeatures):
-        tensors["frequencies"] = basis.frequencies
-        tensors["phase"] = basis.projection()[1]
-    elif basis is not None and basis.centres.is_sparse:
-        tensors["centre_positions"] = basis.centres.coalesce().indices()
-        tensors["centre_values"] = basis.centres.coalesce().values()
-    elif basis is not None:
-        tensors["centres"] = basis.centres
-    if basis is not None:
-        tensors |= {f"kernel.{name}": value for name, value in basis.kernel.state_dict().items()}
-    if classifier.support is not None:
-        tensors["support"] = classifier.support
-    description = {
-        "format": FORMAT,
-        "version": VERSION,
-        "classes": classifier.classes,
-        "in_features": svm.in_features,
-        "strategy": svm.strategy,
-        "class_sizes": svm.class_sizes,
-        "ties": svm.ties,
-        "kernel": None if basis is None else describe_kernel(basis.kernel),
-        "calibration": None if calibration is None else calibration.arguments(),
-        "schema": None if classifier.schema is None else classifier.schema.to_dict(),
-        "about": classifier.about,
-    }
-    return description, {k: v.detach().cpu().contiguous() for k, v in tensors.items()}
-
-
-@torch.inference_mode(False)
-def unpack(
-    description: dict[str, Any], tensors: dict[str, Tensor], kernel: nn.Module | None = None
-) -> Classifier:
-    """The inverse of `pack`."""
-    classes, width, schema = (description[key] for key in ("classes", "in_features", "schema"))
-    basis = None
-    if description["kernel"] is not None:
-        kernel = restore_kernel(description["kernel"], kernel).to(tensors["coef"])
-        kernel.load_state_dict(prefixed(tensors, "kernel."))
-        basis = _basis(kernel, tensors, width)
-    svm = SVM(
-        width,
-        len(classes),
-        description["strategy"],
-        basis,
-        tensors["coef"],
-        tensors["bias"],
-        description["class_sizes"],
-    )
-    svm.ties = description.get("ties", svm.ties)  # version 1 has none
-    calibration = description["calibration"]
-    return Classifier(
-        svm,
-        classes,
-        None if calibration is None else Calibration(**calibration),
-        None if schema is None else Schema.from_dict(schema),
-        tensors.get("support"),
-        description["about"],
-    )
-
-
-def _basis(
-    kernel: nn.Module, tensors: dict[str, Tensor], width: int
-) -> KernelBasis | RandomFourierFeatures:
-    coef = tensors["coef"]
-    if "centres" in tensors:
-        return KernelBasis(kernel, tensors["centres"])
-    if "centre_values" in tensors:
-        parts = tensors["centre_positions"], tensors["centre_values"], (len(coef), width)
-        return KernelBasis(
-            kernel, torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
-        )
-    features = RandomFourierFeatures(
-        width, len(coef), kernel, orthogonal=False, seed=0, device=coef.device, dtype=coef.dtype
-    )
-    features.frequencies.copy_(tensors["frequencies"])
-    features.phase.copy_(tensors["phase"])
-    return features
 
 
 def _tensor_file_name(content: bytes) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchsvm.functional.strategies import own_leads, pair_columns, rival_sides
 from torchsvm.nn.logistic import fit_classes, fit_pairs
-from torchsvm.nn.score_tags import read_notes
+from torchsvm.nn.score_tags import read_tags
 from torchsvm.precision import at_least_float32
 
 LEAD = 1e-4  # in log probability, of the predicted class over any other
@@ -76,7 +76,7 @@ class Calibration(nn.Module):
 
         `totals` is each class's weight in the data, if these rows are not in that proportion.
         """
-        pair_scores = read_notes(scores)[1] if pair_scores is None else pair_scores
+        pair_scores = read_tags(scores)[1] if pair_scores is None else pair_scores
         count, classes = scores.shape
         if not count or labels.min() < 0 or labels.max() >= classes:
             raise ValueError(f"calibration needs rows with labels from 0 to {classes - 1}")
@@ -133,7 +133,7 @@ class Calibration(nn.Module):
         return self
 
     def _coupled(self, scores: Tensor, pair_scores: Tensor | None) -> Tensor:
-        pair_scores = read_notes(scores)[1] if pair_scores is None else pair_scores
+        pair_scores = read_tags(scores)[1] if pair_scores is None else pair_scores
         if pair_scores is None:
             return at_least_float32(scores) * self.slope
         classes = scores.shape[-1]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from torchsvm.nn.kernels import Device, Gamma, GammaKernel, LaplacianKernel, RBFKernel
+from torchsvm.nn.kernels import Device, Gamma, GammaKernel, RBFKernel, traits_of
 from torchsvm.nn.moments import RunningMoments, discount_drift
 from torchsvm.precision import at_least_float32, without_autocast
 
@@ -123,12 +123,12 @@ class RandomFourierFeatures(FeatureMap):
         super().__init__(in_features, out_features, kernel, gamma, device, dtype)
         generator = _generator(seed)
         frequencies = torch.empty(out_features, in_features, device="cpu")
-        if isinstance(self.kernel, LaplacianKernel):
+        if (spectrum := traits_of(self.kernel).spectrum) == "cauchy":
             if orthogonal:
                 raise ValueError("orthogonal sampling needs an RBF kernel, got a Laplacian one")
             limit = torch.finfo(torch.float16).max  # the tails are long enough to overflow it
             frequencies.cauchy_(generator=generator).clamp_(-limit, limit)
-        elif isinstance(self.kernel, RBFKernel):
+        elif spectrum == "normal":
             frequencies.normal_(generator=generator)
             if orthogonal is None or orthogonal:
                 _orthogonalise_blocks(frequencies)
@@ -160,7 +160,7 @@ class RandomFourierFeatures(FeatureMap):
 
     def _bandwidth(self) -> Tensor:
         gamma = at_least_float32(self.kernel.log_gamma).exp()
-        return gamma if isinstance(self.kernel, LaplacianKernel) else (2 * gamma).sqrt()
+        return gamma if traits_of(self.kernel).spectrum == "cauchy" else (2 * gamma).sqrt()
 
 
 class NystromFeatures(FeatureMap):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from torchsvm.nn.kernels import (
+    GammaKernel,
     LaplacianKernel,
     LinearKernel,
     PolynomialKernel,
@@ -38,6 +39,13 @@ def describe_kernel(kernel: nn.Module) -> dict[str, Any]:
                 key: getattr(kernel, key) for key in takes if "gamma" not in key
             }
     return {"custom": f"{type(kernel).__module__}.{type(kernel).__qualname__}"}
+
+
+def kernel_in_words(kernel: nn.Module) -> str:
+    name = type(kernel).__name__
+    return (
+        f"{name} with gamma {float(kernel.gamma):.4g}" if isinstance(kernel, GammaKernel) else name
+    )
 
 
 def restore_kernel(description: dict[str, Any], custom: nn.Module | None) -> nn.Module:

@@ -1,9 +1,11 @@
 """Kernels as modules: ``kernel(x, z)`` gives the Gram matrix.
 
-Any module with that call is a kernel too; it need not derive from these classes.
+Any module with that call is a kernel too; it need not derive from these classes, or have `Traits`.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -15,8 +17,52 @@ Gamma = float | Literal["scale", "auto"]
 Device = torch.device | str | None
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What a kernel says of itself in its `traits`, so that faster code can stand in for it.
+
+    Attributes:
+        form: ``"linear"`` is ``x.z``. ``"dots"`` is its method ``of_dots_(x.z)``, which works in
+            place. ``"gaussian"`` is ``exp(-gamma |x - z|^2)``.
+        is_definite: Whether every Gram matrix is positive semidefinite.
+        falls_with_distance: Whether only rows near each other have large values.
+        ignores_empty_columns: Whether columns that are zero in both rows can be left out.
+        spectrum: The distribution of its Fourier frequencies, if it has one.
+        degree: The power of a row's squared length that values can grow with.
+    """
+
+    form: Literal["linear", "dots", "gaussian", "other"] = "other"
+    is_definite: bool = False
+    falls_with_distance: bool = False
+    ignores_empty_columns: bool = False
+    spectrum: Literal["normal", "cauchy"] | None = None
+    degree: int = 1
+
+
+def traits_of(kernel: nn.Module) -> Traits:
+    """A subclass may change the formula, so it inherits no trait that would bypass its code."""
+    traits = getattr(kernel, "traits", None)
+    if not isinstance(traits, Traits):
+        return Traits()
+    if "traits" in vars(type(kernel)):
+        return traits
+    return Traits(falls_with_distance=traits.falls_with_distance, spectrum=traits.spectrum)
+
+
+def adapt_gammas(kernel: nn.Module, num_features: int, variance: Callable[[], float]) -> None:
+    """Fix every gamma in `kernel` that is still a rule. Only then is the variance asked for."""
+    for part in kernel.modules():
+        if isinstance(part, GammaKernel) and not part.is_set:
+            part.double().adapt(num_features, torch.tensor(variance(), dtype=torch.float64))
+
+
 class LinearKernel(nn.Module):
     """``x.z``"""
+
+    traits = Traits("linear", is_definite=True)
+
+    def of_dots_(self, dots: Tensor) -> Tensor:
+        return dots
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         return kernels.linear_kernel(x, z)
@@ -82,12 +128,16 @@ class GammaKernel(nn.Module):
 class RBFKernel(GammaKernel):
     """``exp(-gamma |x - z|^2)``"""
 
+    traits = Traits("gaussian", True, True, ignores_empty_columns=True, spectrum="normal")
+
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         return kernels.rbf_kernel(x, z, self._gamma_for(z))
 
 
 class LaplacianKernel(GammaKernel):
     """``exp(-gamma |x - z|_1)``. Its ``"scale"`` is ``1 / (features * standard deviation)``."""
+
+    traits = Traits("other", True, True, ignores_empty_columns=True, spectrum="cauchy")
 
     def gamma_by_rule(self, num_features: int, variance: Tensor) -> Tensor:
         return super().gamma_by_rule(num_features, variance.sqrt())
@@ -98,6 +148,8 @@ class LaplacianKernel(GammaKernel):
 
 class SigmoidKernel(GammaKernel):
     """``tanh(gamma x.z + coef0)``, which is not positive definite."""
+
+    traits = Traits("dots")
 
     def __init__(
         self,
@@ -113,6 +165,9 @@ class SigmoidKernel(GammaKernel):
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         return kernels.sigmoid_kernel(x, z, self._gamma_for(z), self.coef0)
+
+    def of_dots_(self, dots: Tensor) -> Tensor:
+        return dots.mul_(self.gamma).add_(self.coef0).tanh_()
 
 
 class PolynomialKernel(GammaKernel):
@@ -136,3 +191,10 @@ class PolynomialKernel(GammaKernel):
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         return kernels.polynomial_kernel(x, z, self._gamma_for(z), self.degree, self.coef0)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits("dots", is_definite=self.coef0 >= 0, degree=self.degree)
+
+    def of_dots_(self, dots: Tensor) -> Tensor:
+        return dots.mul_(self.gamma).add_(self.coef0).pow_(self.degree)

@@ -22,9 +22,6 @@ def read_tags(scores: Tensor) -> tuple[Strategy | None, Tensor | None]:
     return getattr(scores, "svm_strategy", None), getattr(scores, "pair_scores", None)
 
 
-read_notes = read_tags  # the name that nn/calibration.py imports
-
-
 def reshape_with_tags(scores: Tensor, reshape: Callable[[Tensor], Tensor]) -> Tensor:
     strategy, pair_scores = read_tags(scores)
     pair_scores = None if pair_scores is None else reshape(pair_scores)

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torchsvm.functional.kernels import is_far, rbf_kernel_by_differences, typical_row
 from torchsvm.functional.strategies import Strategy, Ties, class_pairs, pair_columns
 from torchsvm.linalg import Rows, scipy_rows, tensor_like, times
-from torchsvm.nn.features import check_width
-from torchsvm.nn.head import class_scores
-from torchsvm.nn.kernels import RBFKernel
+from torchsvm.nn.features import NystromFeatures, check_width
+from torchsvm.nn.head import SVMHead, class_scores
+from torchsvm.nn.kernels import RBFKernel, traits_of
 
-PIECE_VALUES = 1 << 20
+PIECE_VALUES = 1 << 20  # kernel values that stay in a CPU's cache
 
 
 class KernelBasis(nn.Module):
@@ -27,9 +27,11 @@ class KernelBasis(nn.Module):
         super().__init__()
         self.kernel = kernel
         self.register_buffer("centres", centres)
-        if type(kernel) is RBFKernel and centres.dtype == torch.float64:
+        if traits_of(kernel).form == "gaussian" and centres.dtype == torch.float64:
             offsets = centres if centres.is_sparse else centres - typical_row(centres)
-            exponents = kernel.gamma.detach() * (offsets * offsets).sum(1).to_dense()
+            exponents = (
+                cast(RBFKernel, kernel).gamma.detach() * (offsets * offsets).sum(1).to_dense()
+            )
             self.far = is_far(exponents).nonzero()[:, 0].tolist()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -97,6 +99,20 @@ class SVM(nn.Module):
         paired = num_classes if strategy == "ovo" else 0
         self.register_buffer("pairs", class_pairs(paired, coef.device), persistent=False)
         self.register_buffer("pair_columns", pair_columns(paired, coef.device), persistent=False)
+
+    @classmethod
+    @torch.no_grad()
+    def of_head(cls, head: SVMHead) -> "SVM":
+        """A head in the form that model folders store."""
+        basis, coef = head.features, head.effective_weight().T
+        bias = coef.new_zeros(coef.shape[1]) if head.bias is None else head.bias.detach()
+        if isinstance(basis, NystromFeatures):
+            coef = basis.whitening @ coef
+            basis = KernelBasis(basis.kernel, basis.landmarks)
+        strategy = head.strategy or "crammer_singer"
+        if head.num_classes == 2 and strategy != "ovo":
+            strategy, coef, bias = "ovo", coef[:, :1] - coef[:, 1:], bias[:1] - bias[1:]
+        return cls(head.in_features, head.num_classes, strategy, basis, coef, bias).eval()
 
     def forward(self, x: Tensor) -> Tensor:
         return class_scores(

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics.functional.classification import multiclass_confusion_matrix
 
-MAX_REPORTED_MATRIX = 200
+MAX_REPORTED_MATRIX = 200  # classes; a larger matrix would swell the report beyond reading
 STANDARD_ERRORS = 2.5  # luck gives a useless model this lead on under 1% of tries
 
 
 def confusion(predict: Callable[[Any], Tensor], batches: Iterable[Any], classes: int) -> Tensor:
     """Counts of true (rows) against predicted classes. A last row holds labels that are unknown."""
+    # Not at the top: it takes a second to import, which predicting should not pay.
+    from torchmetrics.functional.classification import multiclass_confusion_matrix
+
     counts = torch.zeros(classes + 1, classes + 1, dtype=torch.int64)
     for x, y, *_ in batches:
         truth = torch.as_tensor(y)

@@ -7,51 +7,33 @@ modules are the plain reference for everything here.
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchsvm.functional.kernels import is_far, rbf_kernel_by_differences, without_overflow
 from torchsvm.linalg import (
-    Rows,
     chunks,
     dense_like,
     keep_tiles_in_the_heap,
     large_empty,
     product,
-    sparse_product,
-    tensor_like,
 )
-from torchsvm.nn.kernels import (
-    LaplacianKernel,
-    LinearKernel,
-    PolynomialKernel,
-    RBFKernel,
-    SigmoidKernel,
-)
+from torchsvm.nn.kernels import traits_of
 
-DOT_KERNELS = (LinearKernel, PolynomialKernel, SigmoidKernel)
 SMALLEST_EXPONENT = -60.0  # keeps kernel values, and products of them, clear of subnormals
-CPU_TILE, GPU_TILE = 1 << 20, 1 << 27  # values
-LONE_WORK = 1 << 23  # multiply-adds
-BAND = 1024  # centres in a tile
-FILLED_ROWS, MAX_FILLED_WIDTH = 256, 1 << 16  # a block of sparse rows, filled in, stays at 64 MB
+CPU_TILE, GPU_TILE = 1 << 20, 1 << 27  # values: what the cache holds, or half a gigabyte
+LONE_WORK = 1 << 23  # multiply-adds, from which a product is faster alone than in a stack
+BAND = 1024  # centres in a tile; a round number lets oneDNN reuse its routines
 
 
 class Tiles:
     """Any kernel module. `origin` is a typical row; it also gives the device and dtype."""
 
-    def __init__(self, kernel: nn.Module, origin: Tensor) -> None:
+    def __init__(self, kernel: Any, origin: Tensor) -> None:
         keep_tiles_in_the_heap()
         self.kernel, self.origin = kernel, origin
         self.size = CPU_TILE if origin.is_cpu else GPU_TILE
-        is_polynomial = type(kernel) is PolynomialKernel and kernel.coef0 >= 0
-        self.is_definite = is_polynomial or type(kernel) in (
-            LinearKernel,
-            RBFKernel,
-            LaplacianKernel,
-        )
-        self.falls_with_distance = isinstance(kernel, RBFKernel | LaplacianKernel)
+        self.traits = traits_of(kernel)
 
     def embed(self, x: Any) -> Any:
         """Rows in the form that `tile` takes them."""
@@ -103,7 +85,7 @@ class DotTiles(Tiles):
     """Kernels that are a function of ``x.z``."""
 
     def tile(self, a: Tensor, b: Tensor) -> Tensor:
-        return _of_dots(self.kernel, product(a, b))
+        return self.kernel.of_dots_(product(a, b))
 
 
 class LinearTiles(DotTiles):
@@ -119,7 +101,7 @@ class LinearTiles(DotTiles):
 class RBFTiles(Tiles):
     """``2^(u.v - |u|^2 / 2 - |v|^2 / 2)`` for scaled rows; two extra columns carry the norms."""
 
-    def __init__(self, kernel: RBFKernel, origin: Tensor) -> None:
+    def __init__(self, kernel: Any, origin: Tensor) -> None:
         super().__init__(kernel, origin)
         self.scale = (2 * math.log2(math.e) * kernel.gamma.detach().to(origin)).sqrt()
 
@@ -149,68 +131,7 @@ class RBFTiles(Tiles):
         return is_far(-embedded[..., -2:].amin(-1))
 
 
-class SparseTiles(Tiles):
-    """Any kernel on SciPy rows. Only `origin`'s device and dtype are used."""
-
-    def __init__(self, kernel: nn.Module, origin: Tensor) -> None:
-        super().__init__(kernel, origin)
-        self.size = 1 << 23  # slicing sparse rows is slow, so it is done seldom
-
-    def embed(self, x: Any) -> Rows:
-        from scipy.sparse import csr_array
-
-        return csr_array(x.numpy(force=True) if isinstance(x, Tensor) else x)
-
-    def tile(self, a: Any, b: Any) -> Tensor:
-        if type(self.kernel) in DOT_KERNELS:
-            return _of_dots(self.kernel, sparse_product(a, b, self.origin))
-        if type(self.kernel) is not RBFKernel:
-            return self._filled_in_blocks(a, b)
-        gamma = self.kernel.gamma
-        left, right = (tensor_like(x.astype(float).power(2).sum(1), self.origin) for x in (a, b))
-        exponent = sparse_product(a, b, self.origin).mul_(2)
-        exponent.sub_(left[:, None]).sub_(right).mul_(gamma * math.log2(math.e))
-        # Only overflow gives NaN, and a row that large is far from all that were trained on.
-        values = exponent.nan_to_num_(-math.inf).clamp_(SMALLEST_EXPONENT, 0.0).exp2_()
-        if len(far_b := is_far(gamma * right).nonzero()) and len(
-            far_a := is_far(gamma * left).nonzero()
-        ):
-            rows = (x[far[:, 0].cpu().numpy()] for x, far in ((a, far_a), (b, far_b)))
-            values[far_a, far_b.T] = self._filled_in_blocks(*rows)
-        return values
-
-    def _filled_in_blocks(self, a: Any, b: Any) -> Tensor:
-        bands = chunks(a, FILLED_ROWS)
-        strips = ([self._filled(band, x) for band in bands] for x in chunks(b, FILLED_ROWS))
-        return torch.cat(list(map(torch.cat, strips)), 1)
-
-    def _filled(self, a: Any, b: Any) -> Tensor:
-        if type(self.kernel) in (LaplacianKernel, RBFKernel):  # columns of zeros add no distance
-            used = np.union1d(a.indices, b.indices)
-            a, b = a[:, used], b[:, used]
-        elif b.shape[1] > MAX_FILLED_WIDTH:
-            raise ValueError(
-                f"a custom kernel is given dense rows, so it takes sparse input of at most "
-                f"{MAX_FILLED_WIDTH:,} columns, not {b.shape[1]:,}"
-            )
-        a, b = dense_like(a, self.origin), dense_like(b, self.origin)
-        if type(self.kernel) is RBFKernel:
-            return rbf_kernel_by_differences(a, b, self.kernel.gamma)
-        return self.kernel(a, b)
-
-
-def kernel_tiles(kernel: nn.Module, origin: Tensor, sparse: bool = False) -> Tiles:
-    """The fastest tiles for a kernel. A subclass may change the formula, so it gets plain ones."""
-    if sparse:
-        return SparseTiles(kernel, origin)
-    if type(kernel) is RBFKernel:
-        return RBFTiles(kernel, origin)
-    return (DotTiles if type(kernel) in DOT_KERNELS else Tiles)(kernel, origin)
-
-
-def _of_dots(kernel: nn.Module, dots: Tensor) -> Tensor:
-    if isinstance(kernel, PolynomialKernel):
-        return dots.mul_(kernel.gamma).add_(kernel.coef0).pow_(kernel.degree)
-    if isinstance(kernel, SigmoidKernel):
-        return dots.mul_(kernel.gamma).add_(kernel.coef0).tanh_()
-    return dots
+def dense_tiles(kernel: nn.Module, origin: Tensor) -> Tiles:
+    """The fastest tiles that the kernel's traits allow."""
+    kinds = {"gaussian": RBFTiles, "dots": DotTiles, "linear": DotTiles}
+    return kinds.get(traits_of(kernel).form, Tiles)(kernel, origin)

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.linalg import has_integer_product, integer_product, large_empty, product
-from torchsvm.nn.kernels import RBFKernel
+from torchsvm.nn.kernels import RBFKernel, traits_of
 from torchsvm.tiles.dense import SMALLEST_EXPONENT, Tiles
 
 MIN_WIDTH, MAX_WIDTH = 64, 30_000  # narrower rows gain nothing; wider ones could overflow
 LOSSLESS = 1e-4  # of a step; dividing by 255 in float32 leaves less
 COARSEST_STEP = 0.15  # in deviations of a typical column; outlying rows can call for more
 WIDEST_STEP = 0.1  # in widths of the kernel; beside one huge value, all others would pass for zero
-ROTATED = 128  # columns that are mixed together
-BLOCK_VALUES = 1 << 18
+ROTATED = 128  # columns that are mixed together; the rotation costs this much for each value
+BLOCK_VALUES = 1 << 18  # converted at once, so that they stay in the cache
 
 
 class ByteTiles(Tiles):
@@ -48,7 +48,11 @@ def byte_tiles(
 ) -> tuple[ByteTiles, Tensor] | None:
     """Tiles and embedded rows, if they would be both fast and close."""
     width = x.shape[1]
-    suits = type(kernel) is RBFKernel and isinstance(x, np.ndarray) and like.dtype == torch.float32
+    suits = (
+        traits_of(kernel).form == "gaussian"
+        and isinstance(x, np.ndarray)
+        and like.dtype == torch.float32
+    )
     if not (suits and MIN_WIDTH <= width <= MAX_WIDTH and has_integer_product(like.device)):
         return None
     blocks = torch.from_numpy(x).split(max(32, BLOCK_VALUES // width // 32 * 32))

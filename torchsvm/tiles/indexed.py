@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.linalg import large_empty, product, times
-from torchsvm.nn.kernels import LinearKernel
-from torchsvm.tiles.dense import SparseTiles, Tiles
+from torchsvm.tiles.dense import Tiles
+from torchsvm.tiles.sparse import SparseTiles
 
-LINES = 256
+LINES = 256  # of the Gram matrix, fetched at once: few enough to stay in the cache
 LINE_SPEED = 32  # entries of a line that are read in the time of one scattered entry
 
 
@@ -41,7 +41,7 @@ class IndexedTiles(Tiles):
     def expand(self, coef: Tensor, centres: Tensor, rows: Tensor) -> Tensor:
         if not centres.shape[1]:
             return super().expand(coef, centres, rows)
-        if self.gram is None and type(self.kernel) is LinearKernel:
+        if self.gram is None and self.traits.form == "linear":
             parts = zip(coef, self._sparse(centres, rows), strict=True)
             return torch.stack([times(x, times(z.T.tocsr(), c.T)).T for c, (z, x) in parts])
         if self.gram is None or (len(rows) > 1 and LINE_SPEED * rows.shape[1] < len(self.gram)):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-SAMPLE_ROWS = 1024
+SAMPLE_ROWS = 1024  # their mean lies within a thirtieth of a deviation of the true one
 MEDIAN_ROWS = 64  # a median sorts every column, so it looks at fewer
 OUTLYING = 100  # usual distances; one nearer row moves the sample's mean by a tenth of that unit
 

@@ -1,20 +1,19 @@
 """Fast scoring with an `SVM`, without autograd and in bounded memory."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchsvm.functional.kernels import typical_row
-from torchsvm.functional.strategies import pair_sides
 from torchsvm.linalg import product, rows_like, times
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import SVM, KernelBasis
-from torchsvm.tiles.dense import Tiles, kernel_tiles
+from torchsvm.tiles.dense import Tiles, dense_tiles
+from torchsvm.tiles.sparse import SparseTiles
 
-CHUNK_VALUES = 1 << 22
+CHUNK_VALUES = 1 << 22  # of the rows or their scores: 16 MB, whatever the input's size
 CLASS_COST = 1 << 13  # a turn of the loop over the classes, in kernel values
 
 
@@ -44,9 +43,9 @@ def basis_tiles(basis: nn.Module, like: Tensor) -> tuple[Tiles, Any]:
     assert isinstance(basis, KernelBasis)
     centres = basis.rows()
     if isinstance(centres, Tensor):
-        tiles = kernel_tiles(basis.kernel, typical_row(centres)[0])
+        tiles = dense_tiles(basis.kernel, typical_row(centres)[0])
     else:
-        tiles = kernel_tiles(basis.kernel, like, sparse=True)
+        tiles = SparseTiles(basis.kernel, like)
     return tiles, tiles.as_centres(tiles.embed(centres))
 
 
@@ -67,7 +66,7 @@ class Scorer:
         self.tiles, self.centres = basis_tiles(model.basis, self.coef)
         self.blocks = []
         if model.class_sizes is None:
-            self.coef_by_column = self.coef.T.contiguous()
+            self.coef_by_output = self.coef.T.contiguous()
             return
         self.numbers = torch.arange(len(self.coef), device=self.coef.device)
         sizes = self.numbers.new_tensor(model.class_sizes)
@@ -76,11 +75,6 @@ class Scorer:
         for size, columns in zip(model.class_sizes, model.pair_columns, strict=True):
             rows = slice(first, first := first + size)
             self.blocks.append((columns, self.coef[rows].T.contiguous(), self.centres[rows]))
-
-    @cached_property
-    def sides(self) -> Tensor:
-        """``(pairs, classes)``: 1 for a pair's first class, and -1 for its second."""
-        return pair_sides(self.model.num_classes, self.coef)
 
     def is_current(self, model: SVM) -> bool:
         """False once the model has been trained further, moved or replaced."""
@@ -97,7 +91,7 @@ class Scorer:
             return times(rows_like(x, self.coef), self.coef) + self.bias.T
         rows = self.tiles.embed(x)
         if not self.blocks:
-            return self.tiles.expand(self.coef_by_column, self.centres, rows).add_(self.bias).T
+            return self.tiles.expand(self.coef_by_output, self.centres, rows).add_(self.bias).T
         if 0 < x.shape[0] * len(self.coef) <= max(len(self.coef), CLASS_COST * len(self.blocks)):
             return self._few_rows(self.tiles.tile(rows, self.centres))
         scores = self.bias.repeat(1, x.shape[0])

@@ -1,6 +1,7 @@
 """Checkpoints that survive a kill, a full disk, SIGTERM and Ctrl-C."""
 
 import io
+import math
 import pickle
 import signal
 import time
@@ -17,8 +18,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from torchsvm.data import Dataset
 from torchsvm.files import CONTENT_ERRORS, cause_of, write_atomically
-from torchsvm.training.datamodule import Blocks
-from torchsvm.training.optimizer import CannotResumeError
+from torchsvm.training.resuming import CannotResumeError
 
 STEPS_BETWEEN_VOTES = 8  # processes must agree to save, and agreeing makes them wait
 CHECKSUM, ROWS = "torchsvm_checksum", "torchsvm_rows"  # keys; release 0.2 wrote neither
@@ -120,10 +120,13 @@ class Checkpoints(Callback):
         self.signal = number
 
 
-def rows_checksum(rows: Dataset, labels_only: bool = False) -> str:
-    """The same for the same rows in the same order, wherever they are kept."""
+def rows_checksum(rows: Dataset, labels_only: bool = False, most_bytes: float = math.inf) -> str:
+    """The same for the same rows in the same order, wherever they are kept.
+
+    Of more than `most_bytes`, evenly spaced blocks are read.
+    """
     sums = [0] * 4
-    for x, y, _ in Blocks(rows):
+    for x, y, _ in rows.small_blocks(every=1 + int(rows.nbytes / most_bytes)):
         parts = [x] if isinstance(x, np.ndarray) else [x.data, x.indices, np.diff(x.indptr)]
         for place, part in enumerate([y] if labels_only else [y, *parts]):
             dtype = np.int64 if part.dtype.kind == "i" else None  # SciPy's choice varies

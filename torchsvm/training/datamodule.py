@@ -1,7 +1,7 @@
 """The data of a fit, as Lightning wants it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -10,9 +10,10 @@ from lightning.pytorch import LightningDataModule
 
 from torchsvm import data
 from torchsvm.data import ArrayDataset, Batch, Dataset, Schema
-from torchsvm.data.collect import class_indices, collect
+from torchsvm.data.collect import collect
+from torchsvm.tasks import Classification, Task
 
-BLOCK_BYTES = 1 << 24
+BLOCK_BYTES = 1 << 24  # of the rows in a validation batch: enough to outweigh Lightning's overhead
 
 
 class SVMDataModule(LightningDataModule):
@@ -25,7 +26,7 @@ class SVMDataModule(LightningDataModule):
         train: The training rows.
         val: Rows to score after each epoch.
         test: Rows for `Trainer.test`.
-        classes: The labels of a `Dataset`'s class indices.
+        task: What a `Dataset`'s targets mean. By default they are class indices.
         schema: How a `Dataset` was encoded.
         read_options: For files, the options of `torchsvm.data.read_training_data`.
     """
@@ -36,23 +37,31 @@ class SVMDataModule(LightningDataModule):
         val: Any = None,
         test: Any = None,
         *,
-        classes: Sequence[Any] | None = None,
+        task: Task | None = None,
         schema: Schema | None = None,
         **read_options: Any,
     ) -> None:
         super().__init__()
         self.sources = {"train": train, "val": val, "test": test}
         self.schema, self.read_options = schema, read_options
-        self.classes = list(schema.classes if schema else () if classes is None else classes)
+        self._task = Classification(schema.classes) if schema else task
+        self.steps: Any = None  # the solver's batches, which the module puts here
         self.sets: dict[str, Dataset] = {}
+
+    @property
+    def task(self) -> Task:
+        """Known once the training rows are open."""
+        self.setup()
+        assert self._task is not None
+        return self._task
 
     def setup(self, stage: str | None = None) -> None:
         for split, source in self.sources.items():
             if source is not None and split not in self.sets:
                 self.sets[split] = self._open(source, is_training=split == "train")
 
-    def train_dataloader(self) -> "SolverBatches":
-        return SolverBatches(self.trainer.lightning_module)  # type: ignore[union-attr]
+    def train_dataloader(self) -> Any:
+        return self.steps
 
     def val_dataloader(self) -> Any:
         return self._blocks("val") if "val" in self.sets else []
@@ -70,7 +79,7 @@ class SVMDataModule(LightningDataModule):
 
     def _open(self, source: Any, is_training: bool) -> Dataset:
         if isinstance(source, Dataset):
-            self.classes = self.classes or list(range(source.num_classes))
+            self._task = self._task or Classification(list(range(source.num_strata)))
             return source
         first = source[0] if isinstance(source, list | tuple) and source else source
         if isinstance(first, str | os.PathLike):
@@ -82,44 +91,24 @@ class SVMDataModule(LightningDataModule):
             dataset.check()
         else:
             dataset, labels = collect(source)
-        self.classes = self.classes or labels.tolist()
-        dataset.y = class_indices(labels, self.classes)[dataset.y]
-        dataset.num_classes = len(self.classes)
+        task = self._task = self._task or Classification(labels.tolist())
+        dataset.y, dataset.num_strata = task.encode(labels)[dataset.y], task.strata
         if self.schema is not None:
-            dataset = ArrayDataset(self.schema.encode(dataset.x), dataset.y, len(self.classes))
+            dataset = ArrayDataset(self.schema.encode(dataset.x), dataset.y, task.strata)
         return dataset
 
     def _read(self, source: Any, is_training: bool) -> Dataset:
         if is_training:
             train, held_out, self.schema = data.read_training_data(source, **self.read_options)
-            self.classes = self.schema.classes
+            self._task = Classification(self.schema.classes)
             if held_out is not None and self.sources["val"] is None:
                 self.sets["val"] = held_out
             return train
         shared = {"cache_dir", "progress", *vars(data.ReadOptions())}
         options = {key: value for key, value in self.read_options.items() if key in shared}
-        schema = self.schema or Schema(self.classes, self.sets["train"].num_features)
+        assert self._task is not None
+        schema = self.schema or Schema(self._task.labels, self.sets["train"].num_features)
         return data.read_data(source, schema, **options)
-
-
-class SolverBatches:
-    """The module's own minibatches. It has a length, so Lightning never draws one ahead."""
-
-    def __init__(self, module: Any) -> None:
-        self.module = module
-
-    def __len__(self) -> int:
-        return self.module.solver.epoch_steps
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.module.batches()
-
-    def state_dict(self) -> dict[str, Any]:
-        """Empty: the next batch follows from the solver's state, so resuming is exact."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """There is nothing to restore; see `state_dict`."""
 
 
 class Blocks:

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from torchsvm.data.collect import collect
+from torchsvm.data.collect import collect_encoded
 from torchsvm.nn.backbones import extract
 from torchsvm.nn.svm import SVM
 from torchsvm.settings import Settings
+from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.fitting import fit
 
 
@@ -25,14 +26,9 @@ def fit_head(backbone: nn.Module, loader: Iterable[Any], **settings: Any) -> SVM
         ``HingeLoss(strategy=head.strategy)`` can train further. With ``probability=True``,
         ``head.calibration(head(features))`` gives probabilities.
     """
-    checked = Settings(**settings)
-    data, labels = collect(extract(backbone, loader))
-    if labels.dtype.kind not in "iu" or labels[0] < 0:
-        raise ValueError(f"labels must be class indices from 0, got {labels[:5].tolist()}")
-    # Score columns must line up with the labels, even if the loader lacks some class.
-    data.y, data.num_classes = labels[data.y].astype("int64"), int(labels[-1]) + 1
+    checked, data = Settings(**settings), collect_encoded(extract(backbone, loader))
     device = next((parameter.device for parameter in backbone.parameters()), None)
-    fitted = fit(checked, data, range(data.num_classes), device).classifier
+    model = fit(checked, SVMDataModule(data), device).model
     if checked.probability:  # otherwise the head's state stays its weights alone
-        fitted.svm.add_module("calibration", fitted.calibration)
-    return fitted.svm.to(device)
+        model.svm.add_module("calibration", model.calibration)
+    return model.svm.to(device)

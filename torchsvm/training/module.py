@@ -1,35 +1,36 @@
 """The LightningModule that every fit runs through."""
 
+import json
+import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from torchsvm.data import Batch, Dataset, shuffled_batches
-from torchsvm.data.collect import class_indices, collect, split_batch
+from torchsvm.data import Batch, Dataset
+from torchsvm.data.collect import collect, split_batch
 from torchsvm.linalg import full_precision
-from torchsvm.model.fitted import Classifier
-from torchsvm.model.model_file import pack, unpack
-from torchsvm.nn.calibration import Calibration
+from torchsvm.model.fitted import Model
+from torchsvm.model.model_file import save_model
+from torchsvm.model.packing import pack, prefixed, unpack
 from torchsvm.settings import Settings
-from torchsvm.solvers import building as solvers
-from torchsvm.solvers.exact.solver import ExpansionSolver
-from torchsvm.solvers.plan import Plan, make_plan
-from torchsvm.solvers.sgd.solver import PrimalSolver
-from torchsvm.solvers.transfer import resident_if_it_fits, to_device
-from torchsvm.training.calibrating import BRIEF, THOROUGH, Unseen, calibrate_by_trials
+from torchsvm.solvers import Ranks, Solver, State, make_solver
+from torchsvm.solvers.plan import Feed, for_loader, make_plan
+from torchsvm.tasks import Classification, Task
+from torchsvm.tasks.unseen import Unseen
+from torchsvm.training import resuming
+from torchsvm.training.calibrating import BRIEF, THOROUGH, own_scores, trial_scores
 from torchsvm.training.datamodule import SVMDataModule
-from torchsvm.training.optimizer import SolverOptimizer
+from torchsvm.training.progress import log_progress
+from torchsvm.training.resuming import SolverOptimizer
 
-TRIAL_BYTES = 1 << 28
-TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE = 50_000, 32  # from here on, more rows hardly change the scores
+MODEL = "model."  # before the names of the model's tensors in a state dict
 
 
 class SVMModule(LightningModule):
@@ -39,38 +40,42 @@ class SVMModule(LightningModule):
     once to set up a fixed-size model, and its own batches are then stepped on.
 
     Args:
-        settings: Any fields of `torchsvm.settings.Settings`, which `SVC` takes too.
+        settings: Any fields of `torchsvm.settings.Settings`, which `SVC` takes too. A checkpoint
+            supplies those that are not given.
 
     Attributes:
-        start: A converged exact solver of the same rows and kernel and a smaller C, to go on from.
-        is_partial: Take one pass over the rows, going on from `solver` if that is already set.
+        start: A solver's `warm_start`, or its `memory` if `feed` is one pass.
+        choices: The plan's choices, if an earlier fit has made them.
+        is_trial: Only its predictions matter, so it neither calibrates nor warns.
+        unseen: The scores that calibrated `model`.
     """
 
-    solver: ExpansionSolver | PrimalSolver
+    solver: Solver
+    unseen: Unseen
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()
-        self.settings = Settings(**settings)
+        self.settings, self.given = Settings(**settings), set(settings)
+        self.save_hyperparameters(self.settings.arguments())
         self.automatic_optimization = False
         # The model's shape depends on the data. This carries its device and dtype until then.
         self.anchor = nn.Parameter(torch.zeros(1))
-        self.accuracy = MeanMetric().set_dtype(torch.float64)
-        self.start: ExpansionSolver | None = None
-        self.is_partial, self.has_own_batches = False, True
-        self.calibrates = self.warns = True
-        self._classifier: Classifier | None = None
-        self._calibration: Calibration | None = None
-        self._calibrated_at = 0
+        self.metric, self.loss = (MeanMetric().set_dtype(torch.float64) for _ in range(2))
+        self.feed: Feed = "solver"
+        self.start: State | None = None
+        self.choices: dict[str, Any] | None = None
+        self.is_trial = False
+        self._model: Model | None = None  # as of the present step
+        self._tried: tuple[int, Model] | None = None  # the step and the model of the last trials
+        self._resumed: resuming.Origin | None = None
 
     @property
-    def classifier(self) -> Classifier:
-        """The model as it stands. Its ``svm`` is the `nn.Module`."""
-        if self._classifier is None:
-            if not hasattr(self, "solver"):
-                raise RuntimeError("this SVMModule has not been fitted")
-            with torch.inference_mode(False), full_precision(self.by_class.device):
-                self._classifier = self._snapshot()
-        return self._classifier
+    def model(self) -> Model:
+        """The model as it stands, with probabilities. Its ``svm`` is the `nn.Module`."""
+        model = self._snapshot()
+        if model.calibration is None and hasattr(self, "solver") and not self.is_trial:
+            self.calibrate(is_final=self.solver.should_stop)
+        return model
 
     @property
     def progress(self) -> dict[str, float]:
@@ -78,221 +83,210 @@ class SVMModule(LightningModule):
 
     def forward(self, x: Tensor) -> Tensor:
         """Class scores."""
-        return self.classifier.svm.to(self.device)(x)
+        return self._snapshot().svm.to(self.device)(x)
 
-    def plan_for(self, data: Dataset, classes: Sequence[Any]) -> Plan:
-        """The model that a fit on these rows would train. It refuses what cannot be trained."""
-        streamed = self.is_partial or not self.has_own_batches
-        plan = make_plan(self.settings, data, self.anchor.dtype, streamed)
-        by_class = solvers.class_weights(self.settings, classes, data.class_counts)
-        if np.count_nonzero(solvers.summed_weight(data, by_class)) < 2 - self.is_partial:
-            raise ValueError("the weights are zero for all rows, or for all but one class")
-        return plan
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model for `torchsvm.load`, in place of any model in that folder."""
+        save_model(self.model, folder)
 
-    def blank_calibration(self) -> Calibration:
-        """Class weights move the labels on purpose, and the probabilities do not follow."""
-        return Calibration(follows_scores=bool((self.by_class == self.by_class[0]).all()))
+    def calibrate(self, is_final: bool = True) -> None:
+        """Fit the present model's probabilities."""
+        model, solver = self._snapshot(), self.solver
+        is_thorough = is_final and self.settings.probability
+        with torch.inference_mode(False), full_precision(solver.like.device):
+            unseen = None if is_thorough else own_scores(solver, self.data)
+            if unseen is None:
+                # Trials take time, so a run in progress repeats them when its steps have doubled.
+                if not is_final and self._tried and solver.steps < 2 * self._tried[0]:
+                    model.calibration = self._tried[1].calibration
+                    return
+                unseen = trial_scores(model, solver, self.data, THOROUGH if is_thorough else BRIEF)
+                self._tried = solver.steps, model
+            self.unseen = unseen
+            model.calibration = model.task.calibrate(unseen, solver.plan.is_weighted)
 
     def configure_optimizers(self) -> SolverOptimizer:
-        source = getattr(self.trainer, "datamodule", None)
-        self.has_own_batches = isinstance(source, SVMDataModule)
-        if isinstance(source, SVMDataModule):
-            self.data, self.classes, self.schema = (
-                source.sets["train"],
-                source.classes,
-                source.schema,
-            )
-        else:
-            self.trainer.fit_loop.setup_data()
-            self.data, labels = collect(self.trainer.train_dataloader or [])
-            self.classes, self.schema = labels.tolist(), None
-        with full_precision(self.device):
-            self._build_solver(self.data)
-        fingerprint = [
-            self.data.num_features,
-            *self.data.class_counts.tolist(),
-            self.plan.describe(),
-        ]
-        return SolverOptimizer(self.anchor, self.solver, fingerprint)
-
-    def batches(self) -> Iterator[Any]:
-        """Minibatches from the solver's present step on."""
-        solver, trainer = self.solver, self.trainer
-        while isinstance(solver, ExpansionSolver):
+        trainer, source = self.trainer, getattr(self.trainer, "datamodule", None)
+        if trainer.precision not in ("32-true", "64-true"):
+            raise ValueError(f"the solver needs precision 32 or 64, not {trainer.precision}")
+        resumed = self._resumed if trainer.ckpt_path else None
+        # A Trainer that is called again goes on from its step, so the solver does too.
+        if resumed or not (trainer.global_step and hasattr(self, "solver")):
             with full_precision(self.device):
-                batch = solver.choose_batch()
-            yield batch
-        shard = (solver.steps - self.first_step, trainer.global_rank, trainer.world_size)
-        yield from shuffled_batches(
-            self.rows, self.batch_rows, self.settings.seed + self.first_step, *shard
-        )
+                self._set_up(source if isinstance(source, SVMDataModule) else None, resumed)
+        if isinstance(source, SVMDataModule):
+            source.steps = Steps(self.solver)
+        return SolverOptimizer(self.anchor, self.solver, self.data)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
-        if isinstance(batch, Tensor):
-            return batch if self.trainer.training else batch.to(device)
-        if not isinstance(batch, Batch):
-            x, labels, *weight = split_batch(batch)
-            classes = self.classes if self.trainer.training else self.classifier.classes
-            batch = Batch(x, class_indices(labels, classes), *weight)
-        return Batch(*(to_device(part, device) for part in batch))
+        """Solvers and models move the rows themselves. Only a user's targets need encoding."""
+        if isinstance(batch, Tensor | Batch):
+            return batch
+        x, targets, *weight = split_batch(batch)
+        task = self.solver.task if self.trainer.training else self._snapshot().task
+        return Batch(x, task.encode(targets), *weight)
 
     def training_step(self, batch: Any, batch_index: int) -> None:
-        self.optimizers().step(closure=lambda: self._step(batch))  # type: ignore[union-attr]
-        self._classifier = None
-        self.trainer.should_stop |= self._should_stop()
+        solver, before = self.solver, self.solver.steps
+        with full_precision(self.device):
+            self.optimizers().step(closure=partial(solver.step, batch))  # type: ignore[union-attr]
+        if solver.steps != before:
+            self._model = None
+        self.trainer.should_stop |= solver.should_stop
+        log_progress(self, self.global_step)
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
-        self.accuracy.update(self.classifier.predict(batch.x).to(self.device) == batch.y)
+        model = self._snapshot()
+        targets, first = torch.as_tensor(batch.y, device=model.svm.coef.device), 0
+        for scores in model.score_chunks(batch.x):
+            y = targets[first : (first := first + len(scores))]
+            self.metric.update(model.task.row_metric(model.task.decide(scores), y).to(self.device))
+            losses = model.task.loss_and_slope(scores.T, y.clamp_min(0))[0].sum(0)
+            self.loss.update(losses[y >= 0].to(self.device))  # an unknown label has no loss
 
     test_step = validation_step
 
     def predict_step(self, batch: Batch | Tensor, batch_index: int) -> list[Any]:
         """Labels."""
-        indices = self.classifier.predict(batch if isinstance(batch, Tensor) else batch.x)
-        return [self.classifier.classes[index] for index in indices.tolist()]
+        model = self._snapshot()
+        indices = model.predict(batch if isinstance(batch, Tensor) else batch.x)
+        return [model.task.labels[index] for index in indices.tolist()]
 
     def on_validation_epoch_end(self) -> None:
-        self._log_accuracy("val_accuracy")
+        self._log_means("val")
 
     def on_test_epoch_end(self) -> None:
-        self._log_accuracy("test_accuracy")
+        self._log_means("test")
 
     def on_fit_end(self) -> None:
-        if self.calibrates:
-            self._calibrate(thorough=self.settings.probability)
-        if not (self.classifier.about["converged"] or self.is_partial):
-            advice = "raise max_iter or tol, lower C, or scale the features"
-            self._warn(f"training stopped after {self.solver.steps:,} steps, unconverged: {advice}")
-        elif isinstance(self.solver, ExpansionSolver) and self.solver.has_local_optima:
-            self._warn(
-                "the kernel is far from positive definite on these rows, so training converged to "
-                "one of many local optima: a smaller gamma usually does better"
-            )
+        from sklearn.exceptions import ConvergenceWarning
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # Trials take time, so a run in progress calibrates only when its steps have doubled.
-        if hasattr(self, "solver") and self.global_step >= 2 * self._calibrated_at:
-            self._calibrate(thorough=False)
-        checkpoint["classifier"] = pack(self.classifier)
+        solver, model, trainer = self.solver, self._snapshot(), self.trainer
+        if self.is_trial:
+            return
+        if model.calibration is None or not solver.should_stop:
+            self.calibrate()
+        message = solver.caveat
+        is_meant = any(
+            stop.wait_count >= stop.patience for stop in trainer.early_stopping_callbacks
+        )
+        if not (solver.converged or is_meant or self.feed == "one pass"):
+            advice = "raise max_iter or tol, lower C, or scale the features"
+            message = f"training stopped after {solver.steps:,} steps, unconverged: {advice}"
+        if message and trainer.is_global_zero:
+            warnings.warn(message, ConvergenceWarning, stacklevel=1)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        kernel = self.settings.kernel if isinstance(self.settings.kernel, nn.Module) else None
-        description, tensors = checkpoint["classifier"]
-        self._classifier = unpack(description, tensors, kernel)
-        if self.settings.strategy == "auto":  # a resumed run keeps the choice that it began with
-            self.settings = replace(self.settings, strategy=self._classifier.svm.strategy)
-
-    def _build_solver(self, data: Dataset) -> None:
-        settings, trainer = self.settings, self.trainer
-        if trainer.precision not in ("32-true", "64-true"):
-            raise ValueError(f"the solver needs precision 32 or 64, not {trainer.precision}")
-        plan = self.plan = self.plan_for(data, self.classes)
-        by_class = solvers.class_weights(settings, self.classes, data.class_counts)
-        weights = solvers.summed_weight(data, by_class)
-        self.by_class = torch.as_tensor(by_class, dtype=plan.dtype, device=self.device)
-        self.first_step, self._classifier = 0, None
-        self._calibration, self._calibrated_at = None, 0
-        if plan.features == "exact":
-            self.solver = solvers.exact_solver(plan, settings, data, self.by_class, self.start)
+        if "classifier" in checkpoint:  # where releases up to 0.2.0 kept the model
+            checkpoint["state_dict"].update(_as_state(*checkpoint["classifier"]))
+        if MODEL + "description" not in checkpoint["state_dict"]:
             return
-        self.rows = resident_if_it_fits(data, self.device)
-        self.batch_rows = solvers.batch_rows(settings, data, plan.size, self.device)
-        weight, steps = float(weights.sum()), -(-len(data) // self.batch_rows)
-        if not self.has_own_batches:  # each process has read its own shard
-            first_batch = split_batch(next(iter(trainer.train_dataloader or [])))
-            weight, steps = weight * trainer.world_size, -(-len(data) // len(first_batch[1]))
-        if self.is_partial and isinstance(getattr(self, "solver", None), PrimalSolver):
-            self.solver.add_rows(weight, steps)  # type: ignore[union-attr]
-            self.first_step = self.solver.steps
-            return
-        share: Callable[[Tensor], Tensor] | None = None
-        if trainer.world_size > 1:
-            share = lambda sums: trainer.strategy.reduce(sums, reduce_op="sum")  # noqa: E731
-        self.solver = solvers.fixed_size_solver(
-            plan, settings, data, self.by_class, weight, steps, share
+        model = self._unpacked(prefixed(checkpoint["state_dict"], MODEL))
+        self._resumed = resuming.origin_of(checkpoint, model)
+        stored = self._resumed.settings
+        self.settings = replace(
+            stored, **{name: getattr(self.settings, name) for name in self.given}
         )
-        if share is not None:  # machines round differently, and eigenvectors magnify that
-            self.solver.load_state_dict(self._from_rank_zero(self.solver.state_dict()))
+        self.save_hyperparameters(self.settings.arguments())
 
-    def _step(self, batch: Any) -> None:
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if self._model is not None or hasattr(self, "solver"):
+            state.update({prefix + k: v for k, v in _as_state(*pack(self.model)).items()})
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """The model takes its shape from the state, so any module of this class can load it."""
+        if tensors := prefixed(state, prefix + MODEL):
+            self._model = self._unpacked(tensors)
+        others = {k: v for k, v in state.items() if not k.startswith(prefix + MODEL)}
+        super()._load_from_state_dict(others, prefix, *rest)
+
+    def _unpacked(self, state: dict[str, Tensor]) -> Model:
+        kernel = self.settings.kernel if isinstance(self.settings.kernel, nn.Module) else None
+        description = json.loads(state["description"].cpu().numpy().tobytes())
+        return unpack(description, {name: value.clone() for name, value in state.items()}, kernel)
+
+    def _set_up(self, source: SVMDataModule | None, resumed: resuming.Origin | None) -> None:
+        """Plan the fit, and build its solver."""
+        trainer, feed = self.trainer, self.feed if source else "loader"
+        self.data: Dataset
+        task: Task
+        if source is not None:
+            self.data, task, self.schema = source.sets["train"], source.task, source.schema
+        else:
+            trainer.fit_loop.setup_data()
+            self.data, labels = collect(trainer.train_dataloader or [])
+            task, self.schema = Classification(labels.tolist()), None
+        if resumed:
+            resuming.refuse_other_settings(self.settings, resumed.settings)
+        choices = resumed.choices if resumed else self.choices
+        plan = make_plan(self.settings, task, self.data, self.anchor.dtype, feed, choices)
+        if source is None:
+            plan = for_loader(plan, len(split_batch(next(iter(trainer.train_dataloader or [])))[1]))
+        ranks, strategy = Ranks(), trainer.strategy
+        if trainer.world_size > 1:
+            summed = partial(strategy.reduce, reduce_op="sum")
+            ranks = Ranks(trainer.global_rank, trainer.world_size, summed, strategy.broadcast)
+        self.solver = make_solver(plan, self.data, self.device, ranks, self.start)
+        self._model = self._tried = None
+
+    def _snapshot(self) -> Model:
+        """The model as it stands, perhaps without probabilities."""
+        if self._model is not None:
+            return self._model
+        if not hasattr(self, "solver"):
+            raise RuntimeError("this SVMModule has not been fitted")
         solver = self.solver
-        if solver.done and not self.is_partial:  # resumed after its last step
-            return
-        with full_precision(self.device):
-            if isinstance(solver, PrimalSolver):
-                x, y, weight = batch
-                weight = self.by_class[y] if weight is None else self.by_class[y] * weight
-                solver.step(x, y, weight.to(solver.signs))
-            elif self.trainer.is_global_zero:
-                # Exact steps build on each other, so one rank takes them all.
-                solver.step(batch)
-
-    def _should_stop(self) -> bool:
-        solver = self.solver
-        if self.is_partial:
-            return solver.steps - self.first_step >= solver.epoch_steps
-        stop = solver.done or solver.steps >= self.settings.max_iter > 0
-        return self._from_rank_zero(stop) if isinstance(solver, ExpansionSolver) else stop
-
-    def _snapshot(self) -> Classifier:
-        solver, support = self.solver, None
-        svm = solver.model()
-        if isinstance(solver, ExpansionSolver):
-            support = solver.support()
+        with torch.inference_mode(False), full_precision(solver.like.device):
+            svm, support, expansion = solver.machine()
         if not svm.coef.isfinite().all():
             raise ValueError(
                 "training gave NaN or infinite weights: scale the features. With an indefinite "
                 "kernel such as sigmoid, the squared hinge may have no minimum: use the hinge"
             )
-        about = {
-            "model": self.plan.describe(),
+        self._model = Model(
+            solver.task, svm, None, self.schema, support, expansion, is_sparse=self.data.is_sparse
+        )
+        self._model.about = {
+            "model": solver.plan.describe(),
             "steps": solver.steps,
             "converged": solver.converged,
-            "sparse": self.data.is_sparse,
             "settings": self.settings.plain(),
         }
-        calibration = self._calibration
-        classifier = Classifier(svm, list(self.classes), calibration, self.schema, support, about)
-        if isinstance(solver, ExpansionSolver) and self.trainer.world_size > 1:
-            description, tensors = self._from_rank_zero(pack(classifier))
-            classifier = unpack(description, tensors, self.plan.kernel)
-            classifier.svm.to(self.device)
-        return classifier
+        return self._model
 
-    def _calibrate(self, thorough: bool) -> None:
-        solver, model, data = self.solver, self.classifier, self.data
-        totals = solvers.summed_weight(data, np.ones(data.num_classes))
-        calibration = self.blank_calibration()
-        most_rows = TRIAL_BYTES * len(data) // max(data.nbytes, 1)
-        with torch.inference_mode(False), full_precision(self.by_class.device):
-            if isinstance(solver, PrimalSolver):
-                train = partial(solvers.solve_like, solver, self.settings, self.by_class)
-                most_rows = min(most_rows, max(TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE * solver.size))
-            else:
-                train = partial(solvers.solve_exactly, self.plan, self.settings, self.by_class)
-            if isinstance(solver, ExpansionSolver) and not thorough:
-                self.unseen = Unseen.of_training_rows(solver.unseen_scores(), data, totals)
-                self.unseen.fit(calibration)
-            else:
-                effort, seed = THOROUGH if thorough else BRIEF, self.settings.seed
-                self.unseen = calibrate_by_trials(
-                    model, calibration, data, totals, train, effort, most_rows, seed
-                )
-        if self.trainer.world_size > 1:
-            calibration = Calibration(**self._from_rank_zero(calibration.arguments()))
-        vars(self)["_calibration"] = model.calibration = calibration  # as no submodule
-        self._calibrated_at = self.global_step
+    def _log_means(self, split: str) -> None:
+        for name, mean in {self._snapshot().task.metric: self.metric, "loss": self.loss}.items():
+            # The metric has already summed over the processes, so all of them log the same value.
+            self.log(f"{split}_{name}", mean.compute(), prog_bar=name != "loss", sync_dist=True)
+            mean.reset()
 
-    def _warn(self, message: str) -> None:
-        from sklearn.exceptions import ConvergenceWarning
 
-        if self.warns and self.global_rank == 0:
-            warnings.warn(message, ConvergenceWarning, stacklevel=1)
+class Steps:
+    """A solver's batches as a loader. It has a length, so Lightning never draws one ahead."""
 
-    def _from_rank_zero(self, value: Any) -> Any:
-        return self.trainer.strategy.broadcast(value)
+    def __init__(self, solver: Solver) -> None:
+        self.solver = solver
 
-    def _log_accuracy(self, name: str) -> None:
-        # The metric has already summed over the processes, so all of them log the same value.
-        self.log(name, self.accuracy.compute(), prog_bar=True, sync_dist=True)
-        self.accuracy.reset()
+    def __len__(self) -> int:
+        return self.solver.epoch_steps
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = self.solver.batches()
+        while True:
+            with full_precision(self.solver.like.device):
+                batch = next(batches)
+            yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty: the next batch follows from the solver's state, so resuming is exact."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """There is nothing to restore; see `state_dict`."""
+
+
+def _as_state(description: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Only tensors, so that whatever stores a state dict can store it."""
+    text = torch.frombuffer(bytearray(json.dumps(description).encode()), dtype=torch.uint8)
+    return {MODEL + name: value for name, value in (tensors | {"description": text}).items()}

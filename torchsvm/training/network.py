@@ -1,20 +1,25 @@
 """A backbone and an SVM head, trained end to end by any torch optimiser."""
 
+import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics.classification import MulticlassAccuracy
 
 from torchsvm.nn.backbones import features_of
-from torchsvm.nn.features import NystromFeatures
 from torchsvm.nn.head import SVMHead
 from torchsvm.nn.loss import HingeLoss
-from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.training.progress import log_progress
+from torchsvm.training.stored_parts import restore_part, store_part
+
+PARTS = ("backbone", "head", "loss", "optimizer", "lr_scheduler")
+LOSS_MOMENTUM = 0.9  # the logged loss is a mean over about ten batches, as one alone is noisy
 
 
 class NetworkModule(LightningModule):
@@ -43,6 +48,9 @@ class NetworkModule(LightningModule):
         self.make_optimizer, self.make_scheduler, self.interval = optimizer, lr_scheduler, interval
         self.accuracy = MulticlassAccuracy(head.num_classes, average="micro", validate_args=False)
         self.recent_loss = torch.zeros(())
+        makers = {"optimizer": optimizer, "lr_scheduler": lr_scheduler}
+        words = {f"{name}_call": _call_in_words(maker) for name, maker in makers.items() if maker}
+        self.save_hyperparameters({"interval": interval, "num_classes": head.num_classes} | words)
 
     @property
     def progress(self) -> dict[str, float]:
@@ -55,8 +63,9 @@ class NetworkModule(LightningModule):
         x, y, *weight = batch
         loss = self.loss(self(x), y, *weight)
         self.recent_loss = loss.detach().lerp(
-            self.recent_loss.to(loss), 0.9 * bool(self.global_step)
+            self.recent_loss.to(loss), LOSS_MOMENTUM * bool(self.global_step)
         )
+        log_progress(self, self.global_step + 1)
         return loss
 
     def on_train_epoch_end(self) -> None:
@@ -65,8 +74,10 @@ class NetworkModule(LightningModule):
         self.log("train_loss", self.recent_loss, sync_dist=True)
 
     def validation_step(self, batch: Any, batch_index: int) -> None:
-        self.accuracy.update(self(batch[0]).argmax(-1), batch[1])
-        self.log("val_accuracy", self.accuracy, prog_bar=True)
+        self._evaluate("val", batch)
+
+    def test_step(self, batch: Any, batch_index: int) -> None:
+        self._evaluate("test", batch)
 
     def configure_optimizers(self) -> Any:
         optimizer = self.make_optimizer([p for p in self.parameters() if p.requires_grad])
@@ -75,16 +86,38 @@ class NetworkModule(LightningModule):
         scheduler = {"scheduler": self.make_scheduler(optimizer), "interval": self.interval}
         return {"optimizer": optimizer, "lr_scheduler": scheduler | {"monitor": "train_loss"}}
 
-    @torch.no_grad()
-    def head_as_svm(self) -> SVM:
-        """The head in the form that model folders store."""
-        head, basis = self.head, self.head.features
-        coef: Tensor = head.effective_weight().T
-        bias = coef.new_zeros(coef.shape[1]) if head.bias is None else head.bias.detach()
-        if isinstance(basis, NystromFeatures):
-            coef = basis.whitening @ coef
-            basis = KernelBasis(basis.kernel, basis.landmarks)
-        strategy = head.strategy or "crammer_singer"
-        if head.num_classes == 2 and strategy != "ovo":
-            strategy, coef, bias = "ovo", coef[:, :1] - coef[:, 1:], bias[:1] - bias[1:]
-        return SVM(head.in_features, head.num_classes, strategy, basis, coef, bias).eval()
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        parts = self.backbone, self.head, self.loss, self.make_optimizer, self.make_scheduler
+        checkpoint["parts"] = dict(zip(PARTS, map(store_part, parts), strict=True))
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, *arguments: Any, **options: Any
+    ) -> Self:
+        """As in Lightning. The checkpoint supplies the arguments that are not given.
+
+        Classes from outside torch and torchsvm are built only with ``weights_only=False``.
+        """
+        is_trusted = options.get("weights_only") is False
+        checkpoint = TorchCheckpointIO().load_checkpoint(
+            checkpoint_path, weights_only=not is_trusted
+        )
+        stored = checkpoint.get("parts", dict.fromkeys(PARTS[:2]))  # 0.2.0 kept none
+        for name in stored.keys() & inspect.signature(cls).parameters - options.keys():
+            options[name] = restore_part(name, stored[name], is_trusted)
+        return super().load_from_checkpoint(checkpoint_path, *arguments, **options)
+
+    def _evaluate(self, split: str, batch: Any) -> None:
+        scores, y = self(batch[0]), batch[1]
+        self.accuracy.update(scores.argmax(-1), y)
+        self.log(f"{split}_accuracy", self.accuracy, prog_bar=True)
+        # A label that training never saw is negative, and has no loss.
+        loss = self.loss(scores, y.where(y >= 0, getattr(self.loss, "ignore_index", 0)), *batch[2:])
+        self.log(f"{split}_loss", loss, batch_size=len(y), sync_dist=True)
+
+
+def _call_in_words(maker: Any) -> str:
+    """Such as ``SGD(lr=0.1)``, for loggers."""
+    function, keywords = getattr(maker, "func", maker), getattr(maker, "keywords", {})
+    arguments = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
+    return f"{getattr(function, '__name__', type(function).__name__)}({arguments})"

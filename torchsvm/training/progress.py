@@ -6,7 +6,19 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
-MAX_RECORDS = 400
+MAX_RECORDS = 400  # about as many as a picture has room for
+RECORD_SHARE = 1 / 30  # of the steps so far, between records; so a curve is smooth on a log scale
+
+
+def log_progress(module: Any, step: int) -> None:
+    """Log the module's `progress`, only at those steps at which the Trainer passes it on."""
+    trainer = module.trainer
+    is_due = trainer.should_stop or (
+        trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0
+    )
+    if is_due and (trainer.loggers or trainer.progress_bar_callback):
+        figures = {"train_loss" if k == "loss" else k: v for k, v in module.progress.items()}
+        module.log_dict(figures, prog_bar=True, on_step=True, on_epoch=False)
 
 
 class Progress(Callback):
@@ -26,7 +38,7 @@ class Progress(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         step = trainer.global_step
         last = self.history[-1]["step"] if self.history else 0
-        if step - last > step / 30 or time.monotonic() - self.last_noted > 1:
+        if step - last > step * RECORD_SHARE or time.monotonic() - self.last_noted > 1:
             self._note(step, module.progress)
             self.bar.set_postfix(module.progress, refresh=False)
         self.bar.update()

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -74,13 +74,9 @@ def _remove_filter(entry: Any) -> None:
         warnings.filters.remove(entry)  # type: ignore[attr-defined]
 
 
-def fit_quietly(
-    module: LightningModule,
-    data: LightningDataModule,
-    device: torch.device | str | None = None,
-    progress: bool = False,
-) -> None:
-    """Fit in this process, on one device. Ctrl-C and SIGTERM act as in any other call."""
+@contextmanager
+def library_trainer(device: torch.device | str | None, progress: bool) -> Iterator[Trainer]:
+    """A Trainer for this process and one device. Ctrl-C and SIGTERM act as in any other call."""
     device = torch.device(device or "cpu")
     on_interrupt = signal.getsignal(signal.SIGINT)
     # Lightning turns gradients on and leaves them so; the outer context puts them back.
@@ -96,7 +92,7 @@ def fit_quietly(
         # Afterwards it would set every signal's handler, and so drop those installed from C.
         trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
         try:
-            trainer.fit(module, datamodule=data)
+            yield trainer
         except SystemExit as stop:
             if not isinstance(stop.__context__, KeyboardInterrupt):
                 raise

@@ -1,7 +1,7 @@
 """Cross-validated search over C and gamma, run as a race."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,16 +9,19 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from torchsvm.data import Dataset
+from torchsvm.data import ArrayDataset, Dataset
+from torchsvm.data.sampling import fold_numbers
 from torchsvm.settings import Settings
-from torchsvm.solvers.building import class_weights
-from torchsvm.solvers.exact.solver import ExpansionSolver
 from torchsvm.solvers.plan import make_kernel
-from torchsvm.training.fitting import Device, fit, folds
+from torchsvm.tasks import Task
+from torchsvm.training.datamodule import SVMDataModule
+from torchsvm.training.fitting import Device, fit
 
-DEFAULT_C = (0.1, 1.0, 10.0, 100.0, 1000.0)
+DEFAULT_C = (0.1, 1.0, 10.0, 100.0, 1000.0)  # steps of ten lose little, and warm starts suit them
 DEFAULT_GAMMA_FACTORS = (1 / 16, 1 / 4, 1.0, 4.0, 16.0)  # of the data's own scale
 STANDARD_ERRORS = 2.0  # behind the leader, at which a candidate is dropped
+MAX_FOLDED_BYTES = 1 << 29  # every fold copies its rows
+LEAST_RACING = 3  # rank alone never drops these
 ROWS_TO_RANK = 1000  # held out, before mere rank may drop a candidate
 
 
@@ -49,7 +52,7 @@ class Candidate:
 def search(
     settings: Settings,
     data: Dataset,
-    classes: Sequence[Any],
+    task: Task,
     *,
     C: Sequence[float] | None = None,
     gamma: Sequence[float] | None = None,
@@ -69,26 +72,40 @@ def search(
     if not candidates:
         raise ValueError("the search needs at least one value of C and of gamma")
     trials = {one: replace(settings, **one.params) for one in candidates}
-    racing, by_class = candidates, class_weights(settings, classes, data.class_counts)
+    racing, by_stratum = candidates, task.stratum_weights(settings, data.stratum_sizes)
     with tqdm(desc="Searching", unit=" fits", delay=1, disable=not progress) as bar:
-        for train, held in folds(data, cv, settings.seed):
-            weight = by_class[held.y] * (1 if held.weight is None else held.weight)
+        for train, held in _folds(data, cv, settings.seed):
+            weight = by_stratum[held.y] * (1 if held.weight is None else held.weight)
             start, last = None, None
             for one in racing:
                 start = start if last and last.gamma == one.gamma else None
-                module = fit(
-                    trials[one], train, classes, device, start=start, calibrate=False, warn=False
+                rows = SVMDataModule(train, task=task)
+                module = fit(trials[one], rows, device, start=start, is_trial=True)
+                predicted = module.model.predict(held.x).cpu()
+                one.hits.append(
+                    task.row_metric(predicted, torch.from_numpy(held.y)).numpy() * weight
                 )
-                is_right = module.classifier.predict(held.x).cpu() == torch.from_numpy(held.y)
-                one.hits.append(is_right.numpy() * weight)
                 one.weight += float(weight.sum())
-                solver, last = module.solver, one
-                start = solver if isinstance(solver, ExpansionSolver) and solver.converged else None
+                start, last = module.solver.warm_start(), one
                 bar.update()
             racing = _survivors(racing)
     if not racing[0].hits:
         raise ValueError("the search needs a class with at least two rows")
     return _ranked(racing)[0], candidates
+
+
+def _folds(data: Dataset, count: int, seed: int) -> Iterator[list[ArrayDataset]]:
+    """Stratified training and held-out rows. Of more than fits in memory, a sample is used."""
+    rng = np.random.default_rng(seed)
+    size = MAX_FOLDED_BYTES * len(data) // max(1, data.nbytes)
+    is_sampled = size < len(data)
+    x, y, weight = (
+        data.take(np.sort(rng.choice(len(data), size, False))) if is_sampled else data.load()
+    )
+    whole, fold_of = ArrayDataset(x, y, data.num_strata, weight), fold_numbers(y, count, rng)
+    for fold in np.unique(fold_of[fold_of >= 0]):
+        parts = (whole.take(np.flatnonzero(rows)) for rows in (fold_of != fold, fold_of == fold))
+        yield [ArrayDataset(part.x, part.y, data.num_strata, part.weight) for part in parts]
 
 
 def _gammas(settings: Settings, data: Dataset, given: Sequence[float] | None) -> list[Any]:
@@ -112,7 +129,7 @@ def _survivors(racing: list[Candidate]) -> list[Candidate]:
     ranked = _ranked(racing)
     leader = np.concatenate(ranked[0].hits)
     if len(leader) >= ROWS_TO_RANK:
-        ranked = ranked[: max(3, math.ceil(len(ranked) / 2))]
+        ranked = ranked[: max(LEAST_RACING, math.ceil(len(ranked) / 2))]
     gaps = {one: leader - np.concatenate(one.hits) for one in ranked}
     close = {
         one

@@ -27,7 +27,7 @@ class StoredDataset(Dataset):
         self._encode = encode
         self._class_of_code = class_of_code
         self.num_features = schema.num_features
-        self.num_classes = len(schema.classes)
+        self.num_strata = len(schema.classes)
         self.is_sparse = store.is_sparse
         sparse_bytes = 8 * store.entries * len(self) // len(store)
         self.nbytes = sparse_bytes if self.is_sparse else 4 * len(self) * self.num_features
@@ -35,11 +35,11 @@ class StoredDataset(Dataset):
     def __len__(self) -> int:
         return len(self._store if self._rows is None else self._rows)
 
-    def labels(self, indices: np.ndarray) -> np.ndarray:
+    def strata_of(self, indices: np.ndarray) -> np.ndarray:
         codes = self._store.labels[indices if self._rows is None else self._rows[indices]]
         return codes.astype(np.int64) if self._class_of_code is None else self._class_of_code[codes]
 
     def take(self, indices: np.ndarray) -> Batch:
         rows = indices if self._rows is None else self._rows[indices]
         x = self._store.take(rows)
-        return Batch(self._encode(x) if self._encode else x, self.labels(indices))
+        return Batch(self._encode(x) if self._encode else x, self.strata_of(indices))

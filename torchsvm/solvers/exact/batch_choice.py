@@ -9,7 +9,8 @@ from torchsvm.solvers.exact.pass_kernel import PassKernel
 
 ROWS_PER_ROOT = 3.5  # a batch has this many times the root of the problem's rows
 OVERHEAD_WORK = 3e7  # a step's fixed cost, as the summed cubes of its batch sizes
-FIRST_LIMIT, LIMIT, MAX_GRAM = 512, 2048, 1 << 24
+FIRST_LIMIT = 512  # rows; the Gram matrix of a larger batch leaves the cache
+LIMIT, MAX_GRAM = 2048, 1 << 24  # even for slow problems: rows, and 64 MB of kernel values
 
 
 def choose_batch(
@@ -29,21 +30,21 @@ def choose_batch(
     kept = max(1, size // 2)
     if free.sum(1).max() > kept:
         closeness = priority
-        if kernel.tiles.falls_with_distance:
+        if kernel.tiles.traits.falls_with_distance:
             closeness = kernel.against_all(priority.argmax(1, keepdim=True))[:, 0]
             closeness = closeness.mul_(1 + 1e-3 * noise)  # separates ties
         nearest = torch.where(free, closeness, -1).topk(kept, sorted=False).values
         within = closeness >= nearest.amin(1, keepdim=True)
         free = free & within
-        if kernel.tiles.falls_with_distance:
+        if kernel.tiles.traits.falls_with_distance:
             priority = torch.where(within, priority, priority * 1e-6)
     return priority.masked_fill_(free, torch.inf).topk(size, sorted=False).indices
 
 
-def first_batch_size(problems: int, columns: int, rows: int, on_cpu: bool) -> int:
+def first_batch_size(problems: int, outputs: int, rows: int, on_cpu: bool) -> int:
     """Larger batches need fewer steps, but each costs the cube of its size to precondition."""
     size = max(ROWS_PER_ROOT * math.sqrt(rows), (OVERHEAD_WORK / problems) ** (1 / 3))
-    size *= columns**0.25  # all columns share the preconditioner
+    size *= outputs**0.25  # all outputs share the preconditioner
     size = min(32 * max(1, round(size / 32)), FIRST_LIMIT)
     return size if on_cpu else larger_batch_size(larger_batch_size(size, problems), problems)
 

@@ -33,9 +33,9 @@ def feasible_neighbours(
         yield replace(duals, coef=coef, scores=duals.scores + shift)
         shift += stiffness * change.sum(2, keepdim=True)
         is_free, coef = (coef > duals.lower) & (coef < duals.upper), coef.clone()
-        for column in range(coef.shape[1]):
-            one = slice(column, column + 1)
-            rows = positions(is_free[:, column], at_least=1)
+        for output in range(coef.shape[1]):
+            one = slice(output, output + 1)
+            rows = positions(is_free[:, output], at_least=1)
             mask = take(is_free[:, one], rows)
             gram = kernel.gram(rows).add_(stiffness) * mask * mask.mT
             amends = product(take(shift[:, one], rows) * mask, damped_inverse(gram, rho)[0])

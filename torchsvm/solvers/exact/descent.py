@@ -21,7 +21,7 @@ from torchsvm.solvers.exact.problems import Duals, positions, put, take, total
 from torchsvm.solvers.exact.splitting import OUTLYING, is_nearly_definite
 from torchsvm.tiles.dense import Tiles
 
-GROWTH = 4  # of the sample, from pass to pass
+GROWTH = 4  # of the sample, from pass to pass; all the earlier passes then cost a tenth of the last
 SAMPLE_TOLERANCE = 0.3  # good enough to screen by
 SCREEN = 0.3  # rows this close to the margin stay in a pass
 RECHECK_SLACK = 1.25  # on the tolerance, so that a few stragglers do not cost another pass
@@ -33,8 +33,11 @@ IMBALANCE_COST = 0.075  # what a nonzero sum of coefficients counts for in the e
 USUAL_DEVIATION = 0.25  # of the scores in a pass; with less, the tolerance falls as its square
 LEAST_SPREAD = 0.01  # there the default tolerance has become LIBSVM's
 PATIENCE = 12  # epochs of a pass, after which its batches double
-MAX_EPOCHS = 200
-RESCORE_ROWS = 2048
+MAX_EPOCHS = 200  # solvable problems take a few, so beyond this it gives up and warns
+LEAST_EPOCH_ROWS = 1000  # so that a tiny problem gets enough steps too
+RESCORE_ROWS = 2048  # at a time, between looks at whether the rest can be skipped
+REGATHER_AT = 0.8  # of the open problems; dropping fewer would not repay copying the rest
+SIZED_ROWS = 32  # tell the size of kernel values within a factor of two
 FEW_ROWS = 500  # in a class; a quarter of them makes a model much like the final one
 COMPARED_ROWS = 64  # the same in both passes, so that their noise cancels
 STEP_WORK = 3e6  # a step's fixed cost, in kernel values
@@ -85,10 +88,10 @@ class DualDescent:
     ) -> None:
         self.duals, self.bias, self.controls = duals, bias, controls
         self.tiles, self.embedded, self.rows = tiles, embedded, rows
-        problems, columns, self.size = duals.coef.shape
+        problems, outputs, self.size = duals.coef.shape
         self.generator = torch.Generator(rows.device)
         self.batch_size = controls.batch_size or first_batch_size(
-            problems, columns, self.size, rows.is_cpu
+            problems, outputs, self.size, rows.is_cpu
         )
         self.unfinished = torch.arange(problems, device=rows.device)
         self.in_pass = torch.ones_like(rows, dtype=torch.bool)  # the given scores are current
@@ -96,7 +99,7 @@ class DualDescent:
         self.last_bias = bias.clone()  # at the start of the pass
         self.seen = self.steps = self.pass_steps = self.effort = 0
         self.has_local_optima = False
-        some = embedded[rows[:1, :32]]
+        some = embedded[rows[:1, :SIZED_ROWS]]
         sizes = tiles.tile(tiles.as_centres(some), some).abs()
         lengths = sizes.diagonal(dim1=1, dim2=2)[0]
         is_usual = lengths <= OUTLYING * lengths.quantile(0.75)
@@ -113,8 +116,13 @@ class DualDescent:
         return not len(self.open)
 
     @property
+    def is_polishing(self) -> bool:
+        """Whether every row has been through a pass, so that the model has all but its digits."""
+        return self.done or (self.seen == self.size and bool(self.error.max() <= SAMPLE_TOLERANCE))
+
+    @property
     def is_exhausted(self) -> bool:
-        return self.effort > MAX_EPOCHS * max(self.size, 1000)
+        return self.effort > MAX_EPOCHS * max(self.size, LEAST_EPOCH_ROWS)
 
     @property
     def tolerance(self) -> float:
@@ -138,7 +146,7 @@ class DualDescent:
         # The bias answers an imbalance at once, which is a constant added to the kernel.
         stiffness = self._stiffness(batch.shape[1])
         gram = self.kernel.gram(batch).add_(stiffness)
-        if not (self.tiles.is_definite or self.has_local_optima):
+        if not (self.tiles.traits.is_definite or self.has_local_optima):
             self.has_local_optima = not is_nearly_definite(gram, self.rho)
         bias = self.near_bias + stiffness * self._imbalance()
         slack, is_convex = self.tolerance / 20, not self.has_local_optima
@@ -178,7 +186,7 @@ class DualDescent:
         if 0 < (first := self.size - self.early_scores.shape[2]) < self.size:
             mean, deviation = self._moments(first)
             unseen[..., first:] = self.early_scores * deviation + mean + bias
-        columns = duals.coef.shape[1]
+        outputs = duals.coef.shape[1]
         single = duals.map(lambda values: values.flatten(0, 1)[:, None])
         single.sums_to_zero, bias = False, bias.reshape(-1, 1, 1)
         smaller = torch.minimum((single.upper > 0).sum((1, 2)), (single.lower < 0).sum((1, 2)))
@@ -186,7 +194,7 @@ class DualDescent:
         wanted = wanted[smaller[wanted].argsort(stable=True)]
         chosen = wanted[leave_one_out.cost(single)[wanted].cumsum(0) <= spare_work]
         if len(chosen):
-            kernel = PassKernel(self.tiles, self._embedded(self.rows[chosen // columns]))
+            kernel = PassKernel(self.tiles, self._embedded(self.rows[chosen // outputs]))
             some = single.map(lambda values: values[chosen])
             scores = leave_one_out.left_out_scores(some, bias[chosen], kernel)
             flat = unseen.view(-1, 1, self.size)
@@ -224,10 +232,10 @@ class DualDescent:
         goal = max(self.tolerance, SAMPLE_TOLERANCE * (self.seen < self.size))
         unsettled = self.error > goal
         remaining = int(unsettled.sum())
-        if remaining <= 0.8 * len(self.open) and self.seen == self.size:
+        if remaining <= REGATHER_AT * len(self.open) and self.seen == self.size:
             unsettled |= self._bring_inside(~unsettled, goal)
             remaining = int(unsettled.sum())
-        if remaining <= 0.8 * len(self.open):  # regathering for fewer would not pay
+        if remaining <= REGATHER_AT * len(self.open):
             self._put_back()
             self.open, self.active = self.open[unsettled], self.active[unsettled]
             if remaining:

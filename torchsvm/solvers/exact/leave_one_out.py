@@ -25,7 +25,7 @@ ABSENT = 1e12  # a ridge that keeps padding from helping
 
 
 def cost(duals: Duals) -> Tensor:
-    """The multiply-adds that `left_out_scores` takes for each problem of one column."""
+    """The multiply-adds that `left_out_scores` takes for each problem of one output."""
     helpers = (duals.is_free().sum(1) + HELPERS_OFF_THE_MARGIN).clamp_max(duals.coef.shape[2])
     support = duals.coef.count_nonzero((1, 2))
     return (
@@ -35,7 +35,7 @@ def cost(duals: Duals) -> Tensor:
 
 
 def left_out_scores(duals: Duals, bias: Tensor, kernel: PassKernel) -> Tensor:
-    """For problems of one column, bias included. NaN where the kernel is not definite."""
+    """For problems of one output, bias included. NaN where the kernel is not definite."""
     coef, is_free = duals.coef, duals.is_free()[:, None]
     everywhere = torch.arange(coef.shape[2], device=coef.device).expand(len(coef), -1)
     duals = replace(duals, scores=kernel.effect(coef, everywhere))  # screened rows' are out of date

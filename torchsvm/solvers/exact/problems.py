@@ -1,12 +1,7 @@
-"""The hinge objectives in the coefficients of the kernel expansion ``f = coef @ K + bias``.
+"""A stack of dual problems as the solver works on it. `DualStack` gives their objective.
 
-Every strategy and loss has the same dual,
-
-    minimise  coef K coef / 2 - target . coef + ridge . coef^2 / 2,   lower <= coef <= upper,
-
-where joint strategies also make each row's coefficients sum to zero. Tensors are shaped
-``(problems, columns, rows)``: one-vs-one is many problems of one column, the others are one
-problem of many columns.
+Tensors are shaped ``(problems, outputs, rows)``: one-vs-one is many problems of one output, and the
+other strategies are one problem of many outputs.
 """
 
 from collections.abc import Callable
@@ -16,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsvm.tasks.objective import Objective
+from torchsvm.tasks.task import DualStack
 
 
 @dataclass
@@ -32,27 +27,9 @@ class Duals:
     sums_to_zero: bool
 
     @classmethod
-    def at_zero(cls, objective: Objective, signs: Tensor, cost: Tensor) -> "Duals":
-        """`cost` is C times each row's weight. A row that costs nothing is pinned at zero."""
-        counts = cost > 0
-        own = signs > 0
-        # Which entries the loss charges for; the others only balance their row.
-        charged = {"crammer_singer": own, "weston_watkins": ~own}.get(objective.strategy, counts)
-        limit = torch.where(counts, torch.inf, cost).expand_as(signs)
-        ridge = None
-        if objective.squared:
-            ridge = torch.where(charged & counts, 0.5 / cost, 0).expand_as(signs)
-        else:
-            limit = torch.where(charged, cost, limit)
-        return cls(
-            coef=torch.zeros_like(signs),
-            scores=torch.zeros_like(signs),
-            target=signs.clamp_min(0) if objective.is_joint else signs,
-            lower=torch.where(own, 0, -limit),
-            upper=torch.where(own, limit, 0),
-            ridge=ridge,
-            sums_to_zero=objective.is_joint,
-        )
+    def of(cls, stack: DualStack, coef: Tensor, scores: Tensor) -> "Duals":
+        terms = stack.target, stack.lower, stack.upper, stack.ridge, stack.sums_to_zero
+        return cls(coef, scores, *terms)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Duals":
         """The result of slicing or gathering every tensor alike."""
@@ -119,7 +96,7 @@ class Duals:
 
 
 def take(values: Tensor, rows: Tensor) -> Tensor:
-    """``(problems, columns, n)`` values at ``(problems, k)`` rows."""
+    """``(problems, outputs, n)`` values at ``(problems, k)`` rows."""
     return values.gather(2, rows[:, None].expand(-1, values.shape[1], -1))
 
 

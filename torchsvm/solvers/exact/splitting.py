@@ -11,10 +11,11 @@ from torchsvm.linalg import affine, invert_factor, product
 from torchsvm.solvers.exact.problems import Duals, total
 
 ITERATIONS, JOINT_ITERATIONS, MAX_ROUNDS = 20, 10, 4  # joint projections are slow
-RELAXATION = 1.7
+RELAXATION = 1.7  # over-relaxing converges sooner, and is stable under 2
 PROJECTION_SHARE = 0.05  # of the step's effect on the model, that the last projection may add
 OUTLYING = 100  # times the usual squared length
-INERTIA, MAX_INERTIA = 3.0, 1e3
+INERTIA = 3.0  # a row held by a third of the largest error starts to count as fixed
+MAX_INERTIA = 1e3  # with more, a row that was misjudged could not move in this step
 
 
 def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack: float) -> Tensor:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.linalg import tensor_like
-from torchsvm.nn.kernels import LinearKernel
-from torchsvm.tasks.objective import Objective
-from torchsvm.tiles.dense import LONE_WORK, LinearTiles, Tiles, kernel_tiles
+from torchsvm.nn.kernels import traits_of
+from torchsvm.solvers.plan import Plan
+from torchsvm.tiles.dense import LONE_WORK, LinearTiles, Tiles, dense_tiles
 from torchsvm.tiles.eight_bit import byte_tiles
 from torchsvm.tiles.indexed import IndexedTiles
 from torchsvm.tiles.origin import mean_without_outliers
@@ -26,21 +26,12 @@ class TrainingRows:
         width: Of a row in `exact`. It shapes checkpoints, so it is the same on every machine.
     """
 
-    def __init__(
-        self,
-        objective: Objective,
-        kernel: nn.Module,
-        x: Any,
-        like: Tensor,
-        memory: float,
-        tolerance: float,
-    ) -> None:
+    def __init__(self, plan: Plan, kernel: nn.Module, x: Any, like: Tensor) -> None:
         self.kernel, self.x, self.like = kernel, x, like
-        self.has_bias, self.memory = objective.bias, memory
+        self.has_bias, self.memory = plan.settings.fit_intercept, plan.settings.memory_mb * 2**20
         work = x.shape[0] ** 2 * x.shape[1]
-        may_round = work >= ROUNDING_WORK and tolerance >= ROUNDING_TOLERANCE
-        if objective.strategy == "ovo":
-            work *= (2 / objective.num_classes) ** 2
+        may_round = work >= ROUNDING_WORK and plan.settings.tol >= ROUNDING_TOLERANCE
+        work *= (plan.task.slots / plan.task.outputs) ** 2  # in one problem
         # Integer products take one problem at a time, so many small ones are faster as floats.
         in_bytes = byte_tiles(kernel, x, like, may_round) if work >= LONE_WORK else None
         self.is_rounded = in_bytes is not None and not in_bytes[0].is_lossless
@@ -66,6 +57,6 @@ class TrainingRows:
     @cached_property
     def _dense_tiles(self) -> Tiles:
         origin = tensor_like(mean_without_outliers(self.x), self.like)
-        if type(self.kernel) is LinearKernel:
+        if traits_of(self.kernel).form == "linear":
             return LinearTiles(self.kernel, origin * self.has_bias)
-        return kernel_tiles(self.kernel, origin)
+        return dense_tiles(self.kernel, origin)

@@ -1,14 +1,19 @@
 """Minibatch SGD for a fixed-size model: linear, Nystrom or Fourier. Memory is flat in the rows."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchsvm.data import ArrayDataset, Batch, Dataset, shuffled_batches
 from torchsvm.linalg import Rows, chunks, product, rows_like, times
 from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.solvers.plan import Plan
+from torchsvm.solvers.sgd import setup
+from torchsvm.solvers.sgd.transfer import resident_if_it_fits, to_device
 from torchsvm.solvers.sgd.whitening import (
     MAX_FULL_WIDTH,
     Whitening,
@@ -16,87 +21,88 @@ from torchsvm.solvers.sgd.whitening import (
     full_whitening,
     inverse_factor,
 )
-from torchsvm.tasks.objective import Objective
+from torchsvm.solvers.solver import Machine, Ranks, Solver, State
 from torchsvm.tiles.scorer import basis_tiles
 
-STEP, FIRST_DISTANCE = 0.7, 0.3
-AVERAGING = 4  # step t counts as t to this power in the average
-FIRST_CHECK, MAX_STEPS, MAX_EPOCHS = 32, 20_000, 30
+STEP = 0.7  # of DoWG's own step, which overshoots on a loss with a kink
+FIRST_DISTANCE = 0.3  # in margins; the optimum is rarely nearer than that
+AVERAGING = 4  # step t counts as t to this power in the average, so the start is soon forgotten
+LOSS_MEMORY = 20  # steps that the running loss looks back over
+FIRST_CHECK = 32  # steps; the step size is still growing before
+MAX_STEPS, MAX_EPOCHS = 20_000, 30  # by then SGD gains little more, so it gives up and warns
+ROWS_PER_WEIGHT, FEW_ROWS_EPOCHS = 2, 5  # with fewer rows, each must be seen several times
 SMALL_LOSS = 0.2  # below it, so few rows are near the margin that movement counts for less
-CHECKED_STEPS = 4  # whose batches a check looks at
-CPU_TILE, GPU_TILE = 1 << 21, 1 << 28
+CHECKED_STEPS = 4  # whose batches a check looks at; one may hold too few violators
+CPU_TILE, GPU_TILE = 1 << 21, 1 << 28  # values: what the cache holds, or 1 GB
+WHITENED_ROWS = 2048  # at a time; each block's moments are summed in float64
+TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE = 50_000, 32  # with as many, a model hardly overfits
+TRIAL_EPOCHS = 3  # over a sample, in place of one over far more rows
 
 
-class PrimalSolver:
-    """SGD in whitened coordinates, with averaged iterates.
+class SGDSolver(Solver):
+    """SGD in whitened coordinates, with averaged iterates. The processes share each batch.
 
     The step size is the distance travelled over the root of the summed squared gradients (DoWG,
-    Khaled et al. 2023), for each column on its own. Training ends when the average stops moving
+    Khaled et al. 2023), for each output on its own. Training ends when the average stops moving
     the scores of rows that violate the margin.
-
-    Args:
-        basis: The features, or None for the inputs themselves.
-        sample: Rows that the whitening is estimated from.
-        total_weight: The summed weight of all training rows.
-        epoch_steps: Steps in which every row is seen once.
-        least_epochs: Before these, no lull in the movement counts as convergence.
-        share: Sums a tensor over all processes.
     """
 
     SAVED = ("point", "average", "checked", "distance", "gradients", "loss", "moved")
     COUNTERS = ("steps", "next_check", "movement", "done", "converged", "total_weight")
 
+    point: Tensor  # the iterate, in whitened coordinates
+    average: Tensor
+    distance: Tensor
+    gradients: Tensor
+    loss: Tensor
+    total_weight: float
+    batch_weight: float
+    next_check: int
+
     def __init__(
-        self,
-        objective: Objective,
-        basis: nn.Module | None,
-        sample: Any,
-        like: Tensor,
-        *,
-        total_weight: float,
-        epoch_steps: int,
-        least_epochs: int,
-        tolerance: float,
-        share: Callable[[Tensor], Tensor] | None = None,
+        self, plan: Plan, data: Dataset, device: torch.device, ranks: Ranks, start: State | None
     ) -> None:
-        self.objective, self.basis, self.in_features = objective, basis, sample.shape[1]
-        self.least_epochs, self.tolerance, self.share = least_epochs, tolerance, share
-        self.signs, self.total_weight = objective.signs(like), total_weight
-        self.size = self.in_features
-        self._prepare_basis()
-        self.whitening = self._whiten(rows_like(sample, like))
-        self._start(total_weight, epoch_steps)
+        super().__init__(plan, data, device, ranks, start)
+        self.in_features, self.size = data.num_features, plan.size or data.num_features
+        self.least_epochs = FEW_ROWS_EPOCHS if len(data) < self.size * ROWS_PER_WEIGHT else 1
+        self.trial_rows = max(TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE * self.size)
+        self._start(data)
+        if start is not None:
+            new_weight, self.batch_weight = (
+                self.total_weight,
+                max(self.batch_weight, start["batch"]),
+            )
+            self.load_state_dict(start)
+            self.total_weight, self.first_step = self.total_weight + new_weight, self.steps
+            return
+        sample = setup.draw_sample(plan, data)
+        self._use(setup.new_basis(plan, self.kernel, sample, self.like))
+        self.whitening = self._whiten(rows_like(sample, self.like))
+        if ranks.size > 1:  # machines round differently, and eigenvectors magnify that
+            self.load_state_dict(ranks.from_first(self.state_dict()))
 
-    def afresh(self, total_weight: float, epoch_steps: int) -> "PrimalSolver":
-        """An untrained solver for other rows, in this process alone, that shares the set-up."""
-        other = copy.copy(self)
-        other.share = None
-        other._start(total_weight, epoch_steps)
-        return other
-
-    def _start(self, total_weight: float, epoch_steps: int) -> None:
-        self.total_weight, self.epoch_steps = total_weight, epoch_steps
-        self.batch_weight = total_weight / epoch_steps
-        self.point = self.signs.new_zeros(len(self.signs), self.size + 1)  # the bias comes last
-        self.average, self.checked = self.point.clone(), self.point.clone()
-        self.distance = self._norm(self.point) + FIRST_DISTANCE
-        self.gradients = torch.full_like(self.distance, 1e-30)
-        self.loss = torch.zeros_like(self.distance[:, 0])
-        self.moved = self.signs.new_zeros(2)  # the violators' summed movement, and their weight
-        self.steps, self.next_check, self.movement = 0, FIRST_CHECK, 1.0
-        self.done = self.converged = False
+    @property
+    def should_stop(self) -> bool:
+        if self.plan.feed == "one pass":
+            return self.steps - self.first_step >= self.epoch_steps
+        return super().should_stop
 
     @property
     def progress(self) -> dict[str, float]:
         return {"loss": float(self.loss.sum()), "movement": self.movement}
 
-    @property
-    def score_size(self) -> float:
-        """How widely the model's scores spread, which in whitened coordinates is its length."""
-        return float(self.average[:, :-1].norm())
+    def batches(self) -> Iterator[Batch]:
+        seed, step = self.plan.settings.seed + self.first_step, self.steps - self.first_step
+        share = self.ranks.rank, self.ranks.size
+        return shuffled_batches(self.rows, self.batch_rows, seed, step, *share)
 
-    def step(self, x: Any, y: Tensor, weight: Tensor) -> None:
+    def step(self, batch: Batch) -> None:
         """One step on this process's share of a batch."""
+        if self.done and self.plan.feed != "one pass":
+            return
+        x, y, weight = (to_device(part, self.like.device) for part in batch)
+        weight = self.stratum_weights[y] if weight is None else self.stratum_weights[y] * weight
+        weight = weight.to(self.like)
         gradient, loss, mass = self._gradient(x, y, weight)
         # A short batch counts for what it holds, and no more.
         gradient, fullness = gradient / self.batch_weight, mass / self.batch_weight
@@ -107,65 +113,84 @@ class PrimalSolver:
         self.point.addcmul_(gradient, size).div_(shrink.mul(size).add_(1))
         self.average.lerp_(self.point, (AVERAGING + 1) / (self.steps + AVERAGING))
         self.distance = torch.maximum(self.distance, self._norm(self.average))
-        self.loss.lerp_(loss / mass.clamp_min(1e-30), max(0.05, 1 / self.steps))
+        self.loss.lerp_(loss / mass.clamp_min(1e-30), 1 / min(self.steps, LOSS_MEMORY))
         if self.steps > self.next_check - CHECKED_STEPS:
             self._measure_movement(x, y, weight)
         if self.steps >= self.next_check:
             self._check()
 
-    def add_rows(self, weight: float, steps: int) -> None:
-        """Go on with more rows, which weigh this much and take this many steps."""
-        for name in self.SAVED:  # unpickled in inference mode, they could not be changed in place
-            setattr(self, name, getattr(self, name).clone())
-        self.total_weight += weight
-        self.batch_weight, self.epoch_steps = max(self.batch_weight, weight / steps), steps
-
-    def model(self) -> SVM:
+    def machine(self) -> Machine:
         weight, bias = self._weights(self.average)
-        shape = (self.in_features, self.objective.num_classes, self.objective.strategy)
-        return SVM(*shape, self.basis, weight.T, bias.flatten())
+        return Machine(self.task.machine(self.in_features, self.basis, weight.T, bias.flatten()))
 
-    def state_dict(self) -> dict[str, Any]:
+    def trial(self, data: ArrayDataset) -> SVM:
+        """It shares the features and the whitening, and takes about as many steps for each row."""
+        other = copy.copy(self)
+        other.ranks, other.plan = Ranks(), replace(self.plan, feed="solver")
+        other._start(data)
+        epochs = max(self.steps / self.epoch_steps, TRIAL_EPOCHS)
+        other._run(min(self.steps, epochs * other.epoch_steps))
+        return other.machine().svm
+
+    def memory(self) -> State:
+        # In whitened coordinates, a model's length is how widely its scores spread.
+        spread = float(self.average[:, :-1].norm())
+        return self.state_dict() | {"batch": self.batch_weight, "spread": spread}
+
+    def state_dict(self) -> State:
         state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
         basis = {} if self.basis is None else dict(self.basis.state_dict())
         return state | {"whitening": dict(vars(self.whitening)), "basis": basis}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         for name in self.SAVED:
-            setattr(self, name, state[name].to(self.signs, copy=True))
+            setattr(self, name, state[name].to(self.like, copy=True))
         for name in self.COUNTERS:
             setattr(self, name, state[name])
-        self.whitening = Whitening(**{k: v.to(self.signs) for k, v in state["whitening"].items()})
-        if self.basis is not None:
-            self.basis.load_state_dict(state["basis"])
-            self._prepare_basis()
+        self.whitening = Whitening(**{k: v.to(self.like) for k, v in state["whitening"].items()})
+        self._use(
+            setup.stored_basis(self.plan, self.kernel, self.in_features, state["basis"], self.like)
+        )
+
+    def _start(self, data: Dataset) -> None:
+        """Set out from zero on these rows."""
+        self.rows = resident_if_it_fits(data, self.like.device)
+        self.batch_rows = setup.batch_rows(self.plan, data, self.like.device)
+        self.epoch_steps = -(-len(data) // self.batch_rows)
+        shards = self.ranks.size if self.plan.feed == "loader" else 1  # each has read its own
+        self.total_weight = float((data.total_weights * self.plan.weights).sum()) * shards
+        self.batch_weight = self.total_weight / self.epoch_steps
+        self.point = self.like.new_zeros(self.task.outputs, self.size + 1)  # the bias comes last
+        self.average, self.checked = self.point.clone(), self.point.clone()
+        self.distance = self._norm(self.point) + FIRST_DISTANCE
+        self.gradients = torch.full_like(self.distance, 1e-30)
+        self.loss = torch.zeros_like(self.distance[:, 0])
+        self.moved = self.like.new_zeros(2)  # the violators' summed movement, and their weight
+        self.steps = self.first_step = 0
+        self.next_check, self.movement = FIRST_CHECK, 1.0
+        self.done = self.converged = False
 
     def _gradient(self, x: Any, y: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The negated gradient, the loss and the weight of the batch, summed over all processes."""
         weights, bias = self._weights(self.point)
-        # The last two columns take the bias's gradient and the loss.
+        # The last two places of each line take the bias's gradient and the loss.
         sums = weights.new_zeros(len(weights) + 1, self.size + 2)
         gradient = sums[:-1, :-2]
-        for tile, signs, row_weight in self._tiles(x, y, weight):
-            loss, slope = self.objective.loss_and_slope(_scores(tile, weights, bias), signs)
+        for tile, targets, row_weight in self._tiles(x, y, weight):
+            loss, slope = self.task.loss_and_slope(_scores(tile, weights, bias), targets)
             slope *= row_weight
-            gradient += (
-                product(slope, tile.T)
-                if isinstance(tile, Tensor)
-                else times(tile.T.tocsr(), slope.T).T
-            )
+            if isinstance(tile, Tensor):
+                gradient += product(slope, tile.T)
+            else:
+                gradient += times(tile.T.tocsr(), slope.T).T
             sums[:-1, -2] += slope.sum(1)
             sums[: len(loss), -1] += loss @ row_weight
         sums[-1, 0] = weight.sum()
-        if self.share is not None:
-            sums = self.share(sums)
+        sums = self.ranks.summed(sums)
         pull = sums[:-1, -2:-1]
         gradient = self.whitening.to_coordinates(sums[:-1, :-2] - pull * self.whitening.mean)
-        return (
-            torch.cat([gradient, pull * self.objective.bias], 1),
-            sums[: len(self.loss), -1],
-            sums[-1, 0],
-        )
+        gradient = torch.cat([gradient, pull * self.plan.settings.fit_intercept], 1)
+        return gradient, sums[: len(self.loss), -1], sums[-1, 0]
 
     def _check(self) -> None:
         """The only place where the host waits for the device."""
@@ -182,65 +207,66 @@ class PrimalSolver:
                 self.next_check = self.epoch_steps
             return
         is_early = self.steps < self.least_epochs * self.epoch_steps
-        self.converged = self.movement <= self.tolerance and not is_early
+        self.converged = self.movement <= self.plan.settings.tol and not is_early
         self.done = self.converged or self.steps >= max(MAX_STEPS, MAX_EPOCHS * self.epoch_steps)
 
     def _measure_movement(self, x: Any, y: Tensor, weight: Tensor) -> None:
         """How far the average has moved this batch's violators' scores since the last check."""
         sums = weight.new_zeros(2)
         points = [self._weights(point) for point in (self.average, self.checked)]
-        for tile, signs, row_weight in self._tiles(x, y, weight):
+        for tile, targets, row_weight in self._tiles(x, y, weight):
             now, then = (_scores(tile, *point) for point in points)
-            counts = sum(self.objective.loss_and_slope(s, signs)[1].abs() for s in (now, then))
-            counts = torch.sign(counts) * row_weight  # type: ignore[arg-type]
+            pulls = [self.task.loss_and_slope(scores, targets)[1].abs() for scores in (now, then)]
+            counts = torch.sign(pulls[0] + pulls[1]) * row_weight
             sums += torch.stack([((now - then).abs() * counts).sum(), counts.sum()])
-        self.moved += sums if self.share is None else self.share(sums)
+        self.moved += self.ranks.summed(sums)
 
     def _tiles(self, x: Any, y: Tensor, weight: Tensor) -> Iterator[tuple[Rows, Tensor, Tensor]]:
-        """A batch's features, signs and weights, in pieces that stay in the cache."""
+        """A batch's features, targets and weights, in pieces that stay in the cache."""
         rows = self._embed(x)
-        size = self.chunk_rows if isinstance(rows, Tensor) or self.basis else len(y) + 1
+        size = max(setup.LEAST_BATCH, (CPU_TILE if self.like.is_cpu else GPU_TILE) // self.size)
+        size = size if isinstance(rows, Tensor) or self.basis else len(y) + 1
         if len(y):
             tiles = map(self._tile, chunks(rows, size))
-            yield from zip(tiles, self.signs[:, y].split(size, 1), weight.split(size), strict=True)
+            yield from zip(tiles, y.split(size), weight.split(size), strict=True)
 
     def _weights(self, point: Tensor) -> tuple[Tensor, Tensor]:
         weight = self.whitening.to_weight(point[:, :-1].contiguous())
         return weight, point[:, -1:] - weight @ self.whitening.mean[:, None]
 
     def _norm(self, values: Tensor) -> Tensor:
-        """One for each column, or one for all if the loss ties them together."""
-        if self.objective.is_joint:
+        """One for each output, or one for all if the loss ties them together."""
+        if self.task.is_joint:
             return torch.linalg.vector_norm(values, keepdim=True) / len(values) ** 0.5
         return torch.linalg.vector_norm(values, dim=1, keepdim=True)
 
     def _strength(self) -> float:
-        return 1 / (self.objective.C * self.total_weight)
+        return 1 / (self.plan.settings.C * self.total_weight)
 
-    def _prepare_basis(self) -> None:
-        if self.basis is not None:
-            self.tiles, self.centres = basis_tiles(self.basis, self.signs)
-            self.size = self.centres.shape[0]
-        self.chunk_rows = max(256, (CPU_TILE if self.signs.is_cpu else GPU_TILE) // self.size)
+    def _use(self, basis: nn.Module | None) -> None:
+        self.basis = basis
+        if basis is not None:
+            self.tiles, self.centres = basis_tiles(basis, self.like)
 
     def _embed(self, x: Any) -> Rows:
-        return rows_like(x, self.signs) if self.basis is None else self.tiles.embed(x)
+        return rows_like(x, self.like) if self.basis is None else self.tiles.embed(x)
 
     def _tile(self, rows: Rows) -> Any:
         """``(rows, size)`` features."""
         return rows if self.basis is None else self.tiles.tile(rows, self.centres)
 
     def _whiten(self, sample: Rows) -> Whitening:
+        has_bias = self.plan.settings.fit_intercept
         if self.basis is None and (not isinstance(sample, Tensor) or self.size > MAX_FULL_WIDTH):
-            return diagonal_whitening(sample, self.signs, self._strength(), self.objective.bias)
+            return diagonal_whitening(sample, self.like, self._strength(), has_bias)
         root = None
         if isinstance(self.basis, KernelBasis):
             gram = self.tiles.tile(self.centres, self.tiles.embed(self.basis.rows()))
-            root = inverse_factor(gram, self.tiles.is_definite)
-        tiles = (self._tile(chunk) for chunk in chunks(self._embed(sample), 2048))
-        return full_whitening(tiles, root, self._strength(), centre=self.objective.bias)
+            root = inverse_factor(gram, self.tiles.traits.is_definite)
+        tiles = (self._tile(chunk) for chunk in chunks(self._embed(sample), WHITENED_ROWS))
+        return full_whitening(tiles, root, self._strength(), centre=has_bias)
 
 
 def _scores(tile: Rows, weights: Tensor, bias: Tensor) -> Tensor:
-    """``(columns, rows)``"""
+    """``(outputs, rows)``"""
     return (product(weights, tile) if isinstance(tile, Tensor) else times(tile, weights.T).T) + bias

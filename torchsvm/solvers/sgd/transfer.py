@@ -9,14 +9,14 @@ from torch import Tensor
 
 from torchsvm.data import Batch, Dataset
 
-RESIDENT_SHARE = 0.5  # of the device's free memory
+RESIDENT_SHARE = 0.5  # of the device's free memory; tiles and the whitening need the rest
 
 
 def to_device(values: Any, device: torch.device) -> Any:
     """Arrays as tensors on `device`. Sparse rows and None pass through."""
     if not isinstance(values, np.ndarray | Tensor):
         return values
-    tensor = torch.as_tensor(values)
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor.to(device)
     # On a stream of its own, the copy overlaps the step that is still running.

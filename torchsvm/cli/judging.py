@@ -1,0 +1,67 @@
+"""Scoring a run's model on the rows that its config names."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from torchsvm.cli import sources
+from torchsvm.cli.config import DataSettings
+from torchsvm.data import Dataset
+from torchsvm.model.fitted import Model
+from torchsvm.runs import through
+from torchsvm.settings import Settings
+from torchsvm.training.datamodule import SVMDataModule
+from torchsvm.training.fitting import Device, fit
+
+SAMPLED_ROWS = 2000  # enough to tell a model from a guess, and quick to score
+
+
+@dataclass
+class Judge:
+    model: Model
+    backbone: nn.Module | None
+    data: DataSettings
+    splits: sources.Sources
+
+    def tallies(self, settings: Settings, device: Device) -> dict[str, Tensor]:
+        """Of each scored split. Folds are each scored by a model of their own."""
+        task = self.model.task
+        tallies = {
+            name: task.tally(self.model.predict, self._batches(name, rows))
+            for name, rows in self.splits.scored.items()
+        }
+        for train, held in (
+            sources.file_folds(self.data, settings.seed) if self.splits.is_folded else ()
+        ):
+            trial = fit(settings, SVMDataModule(train, task=task), device, is_trial=True).model
+            tally = task.tally(trial.predict, self._batches("holdout", held))
+            tallies["holdout"] = tallies.get("holdout", 0) + tally
+        return tallies
+
+    def warn_of_guessing(self, tallies: dict[str, Tensor], train: Dataset | None) -> None:
+        """With no scored split, `train` stands in: failing on its own rows, it will on any."""
+        if not tallies and train is not None:
+            some = np.random.default_rng(0).choice(len(train), min(len(train), SAMPLED_ROWS), False)
+            batches = [train.take(np.sort(some))]
+            tallies = {"training": self.model.task.tally(self.model.predict, batches)}
+        for split, tally in tallies.items():
+            if guess := self.model.task.guess(tally):
+                warnings.warn(
+                    f"on the {split} rows, the model is no better than guessing, beyond luck: "
+                    f"{guess}. Check the target and the columns in use, or try torchsvm tune",
+                    stacklevel=1,
+                )
+
+    def _batches(self, split: str, rows: Any) -> Iterable[Any]:
+        schema, encode = self.splits.schema, self.model.task.encode
+        if schema is None:  # a loader's targets are not encoded yet
+            return (
+                (x, encode(np.asarray(y))) for x, y, *_ in sources.features(self.backbone, rows)
+            )
+        if split == "holdout":
+            return sources.features(self.backbone, rows)
+        return through(self.backbone, sources.as_streamed(self.data, split, schema))

@@ -1,0 +1,237 @@
+"""Each row has one of several classes."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchsvm.functional import strategies
+from torchsvm.functional.strategies import Strategy, Ties
+from torchsvm.nn.calibration import Calibration
+from torchsvm.nn.svm import SVM
+from torchsvm.settings import Settings
+from torchsvm.tasks import confusion
+from torchsvm.tasks.class_duals import JOINT, Pairs, hinge_stack
+from torchsvm.tasks.task import DualStack, StackLimits, Task
+from torchsvm.tasks.unseen import Unseen
+
+# Pairs grow with the square of the classes, but cost less where they share support vectors.
+MAX_PAIRED_CLASSES, MAX_PAIRED_KERNEL_CLASSES = 32, 128
+MAX_PAIRED_WEIGHTS = 1 << 20  # every step touches them all
+MAX_COUNTED_CLASSES = 128  # the product that counts votes grows with their cube
+
+
+@dataclass(frozen=True, eq=False)
+class Classification(Task):
+    """Targets are indices into `labels`, and each class is a stratum. Two classes are one pair."""
+
+    name = "classification"
+    metric = "accuracy"
+
+    labels: list[Any]
+    strategy: Strategy = "ovo"
+    squared: bool = False
+    ties: Ties = "defeats"
+    _tables: dict[Any, Tensor] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of_module(cls, svm: SVM, labels: Sequence[Any]) -> Self:
+        return cls(list(labels), svm.strategy, ties=svm.ties)
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.strategy == "ovo"
+
+    @property
+    def strata(self) -> int:
+        return len(self.labels)
+
+    @property
+    def outputs(self) -> int:
+        return math.comb(self.strata, 2) if self.has_pairs else self.strata
+
+    @property
+    def slots(self) -> int:
+        return self.strata - self.has_pairs
+
+    @property
+    def problems(self) -> int:
+        return self.outputs if self.has_pairs else 1
+
+    @property
+    def is_joint(self) -> bool:
+        return self.strategy in JOINT
+
+    def encode(self, targets: Any) -> np.ndarray:
+        index = {label: position for position, label in enumerate(self.labels)}
+        distinct = np.unique(targets)
+        positions = np.array([index.get(label, -1) for label in distinct.tolist()], np.int64)
+        return positions[distinct.searchsorted(targets)]
+
+    def stratum_weights(self, settings: Settings, counts: np.ndarray) -> np.ndarray:
+        if settings.class_weight == "balanced":
+            return counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
+        # A YAML or JSON file may spell the label 1 as "1".
+        index = {key: i for i, label in enumerate(self.labels) for key in (str(label), label)}
+        weights = settings.class_weight or {}
+        given = {index[label]: weight for label, weight in weights.items() if label in index}
+        unknown = [label for label in weights if label not in index]
+        # As in scikit-learn: a fold may lack a class, but beside an unweighted class it is a typo.
+        if unknown and len(given) < self.strata:
+            raise ValueError(f"class_weight names {unknown[0]!r}, which is not among {self.labels}")
+        return np.array([given.get(position, 1) for position in range(self.strata)], float)
+
+    def check(self, counts: np.ndarray, weights: np.ndarray, more_may_come: bool) -> None:
+        if (self.strata if more_may_come else np.count_nonzero(counts)) < 2:
+            raise ValueError("the labels hold only one class; an SVM needs at least two")
+        if np.count_nonzero(weights) < 2 - more_may_come:
+            raise ValueError("the weights are zero for all rows, or for all but one class")
+
+    def planned(self, settings: Settings, weights: int | None, shares_rows: bool) -> Self:
+        limit = MAX_PAIRED_KERNEL_CLASSES if shares_rows else MAX_PAIRED_CLASSES
+        pairs_fit = (weights or 0) * math.comb(self.strata, 2) <= MAX_PAIRED_WEIGHTS
+        strategy: Strategy = "ovo" if self.strata <= limit and pairs_fit else "ova"
+        if settings.strategy != "auto":
+            strategy = settings.strategy
+        squared = settings.loss == "squared_hinge"
+        return replace(self, strategy="ovo" if self.strata == 2 else strategy, squared=squared)
+
+    def dual_problems(
+        self, y: Tensor, cost: Tensor, order: Tensor, limits: StackLimits
+    ) -> Sequence[Callable[[], DualStack]]:
+        if self.has_pairs:
+            return Pairs(self.strata, self.squared, y, cost, order).stacks(limits)
+
+        def all_classes() -> DualStack:
+            slots = torch.arange(self.slots, device=y.device)[None, :, None]
+            parts = order[None], slots, slice(None), self._signs(cost)[None, :, y[order]]
+            return hinge_stack(self.strategy, self.squared, *parts, cost)
+
+        return [all_classes]
+
+    def loss_and_slope(self, scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        signs = self._signs(scores)[:, y]
+        if not self.is_joint:
+            violation = torch.addcmul(signs.abs(), signs, scores, value=-1).clamp_min_(0)
+            loss, pull = self._power(violation)
+            return loss, pull.mul_(signs)
+        own = signs.clamp_min(0)
+        violation = (scores - (scores * own).sum(0, keepdim=True) + 1 - own).clamp_min_(0)
+        if self.strategy == "crammer_singer":
+            worst, rival = violation.max(0, keepdim=True)
+            violation = torch.zeros_like(violation).scatter_(0, rival, worst)
+        loss, pull = self._power(violation)
+        return loss.sum(0, keepdim=True), own * pull.sum(0, keepdim=True) - pull
+
+    def machine(
+        self,
+        in_features: int,
+        basis: nn.Module | None,
+        coef: Tensor,
+        bias: Tensor,
+        sizes: list[int] | None = None,
+    ) -> SVM:
+        sizes = sizes if self.has_pairs and self.strata > 2 else None  # else slots are outputs
+        svm = SVM(in_features, self.strata, self.strategy, basis, coef, bias, sizes)
+        svm.ties = self.ties
+        return svm
+
+    def decide(self, scores: Tensor) -> Tensor:
+        is_plain = self.has_pairs and self.ties == "defeats"
+        if is_plain and self.strata == 2:
+            return (scores[:, 0] < 0).long()
+        if not is_plain or self.strata > MAX_COUNTED_CLASSES:
+            return self.label_scores(scores).max(1).indices
+        # One product counts the votes; only close calls need `vote` in full.
+        best, classes = (scores.sign() @ self._signs(scores)).topk(2)
+        is_close = best[:, 0] - best[:, 1] < 2
+        if is_close.any():
+            classes[is_close, 0] = self.label_scores(scores[is_close]).argmax(1)
+        return classes[:, 0]
+
+    def label_scores(self, scores: Tensor) -> Tensor:
+        if not self.has_pairs:
+            return scores
+        pairs = strategies.class_pairs(self.strata, scores.device)
+        return strategies.vote(scores, pairs, self.strata, self.ties)
+
+    def probabilities(self, calibration: Calibration, scores: Tensor) -> Tensor:
+        return calibration(self.label_scores(scores), scores if self.has_pairs else None)
+
+    def margins(self, scores: Tensor, y: Tensor) -> Tensor:
+        if self.has_pairs:
+            return strategies.own_leads(scores, y, self.strata).amin(1)
+        own, rival = scores.gather(1, y[:, None])[:, 0], scores.scatter(1, y[:, None], -math.inf)
+        return own - rival.amax(1) if self.is_joint else own.minimum(-rival.amax(1))
+
+    def in_slots(self, scores: Tensor, y: Tensor) -> Tensor:
+        if not self.has_pairs:
+            return scores
+        return scores.gather(1, strategies.pair_columns(self.strata, scores.device)[y])
+
+    def calibrate(self, unseen: Unseen, is_weighted: bool) -> Calibration:
+        calibration, scores = Calibration(follows_scores=not is_weighted), unseen.scores
+        if scores is not None and len(scores):
+            y, weight = torch.tensor(unseen.y), torch.tensor(unseen.weight)
+            scores = scores.cpu()
+            pair_scores = scores if self.has_pairs else None
+            return calibration.fit(self.label_scores(scores), y, pair_scores, weight, unseen.totals)
+        sides = (
+            strategies.rival_sides(self.strata, "cpu").numpy()[unseen.y] if self.has_pairs else 1
+        )
+        return calibration.fit_leads(unseen.values * sides, unseen.y, unseen.weight, unseen.totals)
+
+    def row_metric(self, predicted: Tensor, y: Tensor) -> Tensor:
+        return predicted == y
+
+    def tally(self, predict: Callable[[Any], Tensor], batches: Iterable[Any]) -> Tensor:
+        return confusion.confusion(predict, batches, self.strata)
+
+    def report(self, tally: Tensor) -> dict[str, Any]:
+        return confusion.report(tally, self.labels)
+
+    def guess(self, tally: Tensor) -> str | None:
+        if confusion.beats_guessing(tally):
+            return None
+        sizes = tally[:-1].sum(1)
+        label, share = self.labels[sizes.argmax()], sizes.max() / tally.sum()
+        return f"always answering {label!r} scores {share:.4f}"
+
+    def fields(self) -> dict[str, Any]:
+        values = {"classes": self.labels, "strategy": self.strategy, "squared": self.squared}
+        return {"task": self.name, **values, "ties": self.ties}
+
+    @classmethod
+    def from_fields(cls, saved: dict[str, Any]) -> Self:
+        saved = {"squared": False, "ties": cls.ties} | saved  # version 1 has neither
+        labels = saved["classes"]
+        for entry, holds in {
+            "classes": isinstance(labels, list) and len(set(labels)) == len(labels),
+            "strategy": saved["strategy"] in get_args(Strategy),
+            "ties": saved["ties"] in get_args(Ties),
+        }.items():
+            if not holds:
+                raise ValueError(f"the entry for {entry} does not fit the rest of the model")
+        return cls(labels, saved["strategy"], bool(saved["squared"]), saved["ties"])
+
+    def describe(self) -> list[str]:
+        return [self.strategy] if self.strata > 2 else []
+
+    def _signs(self, like: Tensor) -> Tensor:
+        """``(outputs, classes)``: the side of each output that a class belongs on, or 0."""
+        if (key := (like.device, like.dtype)) not in self._tables:
+            if self.has_pairs:
+                self._tables[key] = strategies.pair_sides(self.strata, like)
+            else:
+                own = torch.eye(self.strata, dtype=like.dtype, device=like.device)
+                self._tables[key] = 2 * own - 1
+        return self._tables[key]
+
+    def _power(self, violation: Tensor) -> tuple[Tensor, Tensor]:
+        if self.squared:
+            return violation.square(), 2 * violation
+        return violation, violation.sign()
