@@ -74,17 +74,20 @@ class Notation:
     def __init__(self, options: ReadOptions) -> None:
         self.decimal = options.decimal
         self.point_may_group = False  # in a file from a region where 1.234 can mean 1234
+        self.percent_is_unit = True
         self.told_missing = list(map(str, options.missing))
         self.markers = (*_MISSING_FEATURES, *self.told_missing)
         self.missing_labels = options.missing_labels
         numbers = (parse_number(word, self.decimal or ".") for word in self.told_missing)
         self.missing_numbers = [number for number in numbers if number is not None]
         self._missing = {marker.strip().casefold() for marker in self.markers}
+        self._always_missing = {m.strip().casefold() for m in (*ALWAYS_MISSING, *self.told_missing)}
         self._given_date_format = options.date_format
         self._date_formats: dict[str, str] = {}
 
-    def is_missing(self, text: str) -> bool:
-        return text.strip().casefold() in self._missing
+    def is_missing(self, text: str, is_declared: bool = False) -> bool:
+        """A word such as NA is a value like any other where it is declared to be one."""
+        return text.strip().casefold() in (self._always_missing if is_declared else self._missing)
 
     def settle_decimal(self, cells: Iterable[str]) -> None:
         """Take the decimal mark under which more of these cells are numbers, if there is one."""

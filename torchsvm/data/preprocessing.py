@@ -78,6 +78,8 @@ class Preprocessing:
         input_width: The width of sparse input that is mostly empty columns, and otherwise 0.
         used_columns: The columns of such input that give features, counting from 0. One more
             feature holds the norm of all the others, so that distances stay as they were.
+        percent_is_unit: Whether "%" is checked like any unit. If not, "14%" is 0.14 in any column.
+        notes: What the user should know about columns of plain numbers.
     """
 
     classes: list[Value]
@@ -94,6 +96,8 @@ class Preprocessing:
     missing_labels: MissingLabels = "keep"
     input_width: int = 0
     used_columns: tuple[int, ...] = ()
+    percent_is_unit: bool = False
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def inputs(self) -> list[Column]:

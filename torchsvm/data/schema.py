@@ -7,10 +7,11 @@ from torchsvm.data.dataset import Matrix
 from torchsvm.data.errors import DataError, listing
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.preprocessing import Column, Kind, Preprocessing
+from torchsvm.data.table.extremes import EXTREME
 
 __all__ = ["Column", "Kind", "Schema"]
 
-VERSION = 2  # version 1 lacks some fields, whose defaults give its behaviour
+VERSION = 3  # earlier versions lack some fields, whose defaults give their behaviour
 
 
 Column.__module__ = __name__  # the name under which pickles hold it
@@ -58,7 +59,8 @@ class Schema(Preprocessing):
             summary += "; no header"
         lines = [f"{summary}; {len(self.classes):,} classes: {listing(self.classes, 12)}"]
         is_wide = len(self.columns) > most
-        shown = [column for column in self.columns if not (is_wide and column.kind == "number")]
+        lines += [f"  {note}" for note in self.notes[:most]]
+        shown = [c for c in self.columns if not is_wide or c.kind != "number" or EXTREME in c.note]
         shown = sorted(shown, key=lambda column: is_wide and column.kind != "label")[:most]
         pad = max((len(column.name) for column in shown), default=0)
         lines += [f"  {column.name:{pad}}  {column.describe()}" for column in shown]

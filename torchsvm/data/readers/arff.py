@@ -105,4 +105,5 @@ def _matrix(rows: Any, kinds: Any, target: int) -> tuple[sparse.csr_array, Any]:
     values = [float("nan" if value is None else value) for row in rows for value in row.values()]
     indices = tuple(zip(*places, strict=True)) or ([], [])
     x = sparse.csr_array((values, indices), (len(rows), len(kinds) - 1))
-    return x, pa.array([None if label is None else str(label) for label in labels], pa.string())
+    column = pa.array([None if label is None else str(label) for label in labels], pa.string())
+    return x, column.dictionary_encode() if isinstance(kinds[target], list) else column

@@ -4,6 +4,7 @@ pyarrow parses each block that is regular. Python's `csv` module, which is slowe
 numbers, takes the others: those with rows to skip, fields over several lines, or faults.
 """
 
+import logging
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -20,6 +21,9 @@ from torchsvm.data.readers import sections
 from torchsvm.data.readers.layout import Dialect, Layout, detect_layout
 from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.readers.text import Block, count, parse_blocks, read_blocks
+
+_log = logging.getLogger(__name__)
+_Parsed = tuple[Chunk, list[int], int]  # with the lines of its blank rows and last row
 
 
 def read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
@@ -38,24 +42,48 @@ def read_table(
     conversion = _conversion(layout, notation)
     drops_titles = request.schema is None and request.missing_labels == "drop"  # as unlabelled
 
-    def parse(block: Block) -> Chunk:
+    def parse(block: Block) -> _Parsed:
+        blank: list[int] = []
+        last_row = block.first_line
         if not (columns := _parse_regular(block, layout, conversion)):
-            records = sections.data_records(block, layout)
+            records = sections.data_records(block, layout, blank)
+            last_row = records[-1].line if records else 0
             if not drops_titles:
                 sections.refuse_likely_titles(records, block, layout)
             rows = [cells for _, cells in records]
             columns = [pa.array([row[i] for row in rows], pa.string()) for i in range(layout.width)]
-        return Chunk(
+        chunk = Chunk(
             pa.table(columns, layout.header or list(map(str, range(layout.width)))),
             str(block.path),
             lambda row: sections.place(sections.data_records(block, layout)[row]),
             named=layout.header is not None,
             notation=notation,
         )
+        return chunk, blank, last_row if chunk.x.num_rows else 0
 
     if layout.width:
+        blank: list[int] = []
+        above = list(layout.dialect.records(first.lines(0, layout.first_line - 1), blank))
+        blank = [line for line in blank if not above or line > above[-1].line]
         first = first.lines(layout.first_line - 1)
-        yield from parse_blocks(parse, sections.keep_titles_with_sections(first, blocks, layout))
+        parsed = parse_blocks(parse, sections.keep_titles_with_sections(first, blocks, layout))
+        yield from _log_blank_rows(parsed, blank) if request.schema else (p[0] for p in parsed)
+
+
+def _log_blank_rows(parsed: Iterator[_Parsed], leading: list[int]) -> Iterator[Chunk]:
+    """Each one above a row of data moves that row's prediction up by a line."""
+    seen, first, skipped = len(leading), leading[:1], 0
+    for chunk, blank, last_row in parsed:
+        if last_row:
+            skipped = seen + sum(line < last_row for line in blank)
+        seen, first = seen + len(blank), first or blank[:1]
+        yield chunk
+    if skipped:
+        message = (
+            "%s: skipped %s among the data, the first on line %d. "
+            "To get a prediction for such a row, write NA in its fields."
+        )
+        _log.warning(message, chunk.file, f"{skipped:,} blank row{'s' * (skipped > 1)}", *first)
 
 
 def _conversion(layout: Layout, notation: Notation) -> Any:
@@ -79,7 +107,10 @@ def _parse_regular(block: Block, layout: Layout, conversion: Any) -> list[Any] |
     """The block's columns, if each of its lines is one well-formed row of data."""
     data, dialect = block.data, layout.dialect
     last_line = data[data.rfind(b"\n", 0, -1) + 1 :].decode(errors="replace")
-    if sections.TOTAL.match(last_line.lstrip('"')):
+    if any(
+        sections.TOTAL.fullmatch(cell.strip('" \t\n'))
+        for cell in last_line.split(dialect.separator)
+    ):
         return None
     names = list(map(str, range(layout.width)))
     try:

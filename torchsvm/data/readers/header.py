@@ -1,5 +1,6 @@
 """Telling a table's header from the titles above it and the data below it."""
 
+import re
 from collections.abc import Sequence
 
 from torchsvm.data.notation import Notation, is_number
@@ -7,6 +8,7 @@ from torchsvm.data.spelling import Lookup, fold_name
 
 MOST_TITLE_ROWS = 30  # further down, a cell that reads like a column's name is data
 _LABEL_HEADINGS = ("label", "target", "class")
+_YEAR = re.compile(r"(19|20)\d\d")
 
 
 def is_title(row: list[str], width: int) -> bool:
@@ -105,12 +107,24 @@ class FirstRows:
         )
 
     def _has_numbered_names(self, index: int) -> bool:
-        """Whether the row is like "400,410,label", or "0,1,2,3" as pandas names bare columns."""
+        """Whether the row is like "400,410,label", or "0,1,2,3" as pandas names bare columns.
+
+        So is "2019,2020,2021", if one of the years heads a column of words.
+        """
         cells = [cell for cell in self._rows[index] if cell]
         numbers = [cell for cell in cells if is_number(cell)]
         counts_up = len(cells) > 3 and numbers == list(map(str, range(max(len(numbers), 3))))
         has_target = bool(numbers) and any(cell.lower() in _LABEL_HEADINGS for cell in cells)
-        return (counts_up or has_target) and not self._shares_a_word(index)
+        are_years = len(set(numbers)) == len(numbers) > 1 and all(map(_YEAR.fullmatch, numbers))
+        heads_words = are_years and any(
+            is_number(name)
+            and not any(map(is_number, below))
+            and not all(map(self._is_missing, below))
+            for name, *below in zip(
+                *(r for r in self._rows[index:] if len(r) == self._width), strict=True
+            )
+        )
+        return (counts_up or has_target or heads_words) and not self._shares_a_word(index)
 
     def _is_units(self, row: list[str]) -> bool:
         """Whether the row has only words or dashes, and those only above numbers."""

@@ -32,8 +32,8 @@ class Dialect:
     quote: str | None = '"'
     escape: str | None = None
 
-    def records(self, block: Block) -> Iterator[Record]:
-        """The block's rows, trimmed, without the empty ones."""
+    def records(self, block: Block, blank: list[int] | None = None) -> Iterator[Record]:
+        """The block's rows, trimmed. The lines of those with only blank fields go to `blank`."""
         text = io.StringIO(block.text())
         reader = csv.reader(
             (line.strip() + "\n" for line in text) if self.separator == " " else text,
@@ -50,6 +50,8 @@ class Dialect:
                 cells = [cell.strip() for cell in row]
                 if any(cells) and not (len(cells) == 1 and cells[0].startswith("```")):
                     yield Record(line, cells)
+                elif cells and not any(cells) and blank is not None:
+                    blank.append(line)
                 line = block.first_line + reader.line_num
         except csv.Error as error:
             raise DataError(

@@ -1,17 +1,19 @@
 """The rows of a text table that are not data: repeated headers, their titles, and totals."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 
 from torchsvm.data.errors import DataError
-from torchsvm.data.notation import is_number
+from torchsvm.data.notation import is_number, parse_number
 from torchsvm.data.readers.header import MOST_TITLE_ROWS, is_lone_cell, is_lone_word, is_title
 from torchsvm.data.readers.layout import Layout, Record
 from torchsvm.data.readers.text import Block, count
 
 TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+_ROUNDING = 1e-3  # a sheet adds up more digits than it shows
 
 
 def keep_titles_with_sections(
@@ -46,16 +48,16 @@ def _may_be_title(cells: list[str], layout: Layout) -> bool:
     return is_title(cells, layout.width) or (is_lone_cell(cells) and is_number(layout.title))
 
 
-def data_records(block: Block, layout: Layout) -> list[Record]:
+def data_records(block: Block, layout: Layout, blank: list[int] | None = None) -> list[Record]:
     """The rows of data: not a repeated header, its titles, nor a section's closing totals."""
     records: list[Record] = []
 
     def drop_total() -> None:
         totals = [record for record in records if TOTAL.fullmatch(record.cells[0])]
-        if totals and totals == records[-1:] and "" in totals[0].cells:
+        if (totals and totals == records[-1:] and "" in totals[0].cells) or _ends_in_sums(records):
             records.pop()
 
-    for record in layout.dialect.records(block):
+    for record in layout.dialect.records(block, blank):
         if record.cells not in (layout.header, layout.written_header):
             records.append(record)
             continue
@@ -72,6 +74,22 @@ def data_records(block: Block, layout: Layout) -> list[Record]:
                 * is_title(cells, layout.width)
             )
     return records
+
+
+def _ends_in_sums(records: list[Record]) -> bool:
+    """Whether the last row alone has a word such as Total, and adds up a column above it."""
+    if len(records) < 3 or not any(map(TOTAL.fullmatch, records[-1].cells)):
+        return False
+    adds_up = False
+    for *above, last in zip(*(cells for _, cells in records), strict=False):
+        if TOTAL.fullmatch(last) and last in above:
+            return False
+        for mark in ".,":
+            parts = [number for cell in above if (number := parse_number(cell, mark))]
+            total = parse_number(last, mark)
+            if total and len(parts) > 1 and math.isclose(sum(parts), total, rel_tol=_ROUNDING):
+                adds_up = True
+    return adds_up
 
 
 def refuse_likely_titles(records: list[Record], block: Block, layout: Layout) -> None:

@@ -5,12 +5,11 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError
 from torchsvm.data.prefetch import map_ahead
 from torchsvm.data.readers.files import open_bytes
@@ -22,6 +21,9 @@ _LINE_END = re.compile(rb"[\r\n]")
 _FEW_LINES = 1000  # a block costs a little for every column, so one with fewer lines is enlarged
 _MOST_THREADS = 8  # each holds a block, and one thread has to take in all that they parse
 _LONGEST_FIELD_LINES = 10_000  # a quote still open after these is a stray one
+
+
+_Parsed = TypeVar("_Parsed")
 
 
 class Block(NamedTuple):
@@ -106,5 +108,5 @@ def read_blocks(path: Path, request: ReadRequest, quoted: bool = False) -> Itera
             size = min(2 * size, 4 * BLOCK_BYTES) if lines < _FEW_LINES else size
 
 
-def parse_blocks(parse: Callable[[Block], Chunk], blocks: Iterable[Block]) -> Iterator[Chunk]:
+def parse_blocks(parse: Callable[[Block], _Parsed], blocks: Iterable[Block]) -> Iterator[_Parsed]:
     return map_ahead(parse, blocks, min(pa.cpu_count(), _MOST_THREADS))

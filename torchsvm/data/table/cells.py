@@ -15,7 +15,7 @@ from torchsvm.data.chunk import Chunk
 from torchsvm.data.dataset import Matrix
 from torchsvm.data.errors import DataError
 from torchsvm.data.notation import is_number
-from torchsvm.data.table.units import find_unit, in_unit, split_unit
+from torchsvm.data.table.units import PERCENT, find_unit, in_unit, split_unit, without_unit
 
 DECIDING_WORDS = 1000  # distinct cells that settle how a column is read; more would only be slower
 _LARGEST = float(np.finfo(np.float32).max)
@@ -45,7 +45,9 @@ class FirstCells:
     @cached_property
     def words(self) -> list[str]:
         """The first distinct cells, unless the file itself stores numbers."""
-        return [] if is_numeric(self.values) else first_words(self.chunk, self.text)
+        if is_numeric(self.values):
+            return []
+        return first_words(self.chunk, self.text, self.is_declared_category)
 
     @cached_property
     def unit(self) -> str | None:
@@ -70,10 +72,10 @@ def as_text(chunk: Chunk, name: str | None, column: Any) -> Any:
         raise chunk.error(0, name, cause) from None
 
 
-def first_words(chunk: Chunk, text: Any) -> list[str]:
+def first_words(chunk: Chunk, text: Any, is_declared: bool = False) -> list[str]:
     """The first distinct cells that are not missing."""
     cells = pc.unique(text).drop_null()[:DECIDING_WORDS].to_pylist()
-    return [cell for cell in cells if not chunk.notation.is_missing(cell)]
+    return [cell for cell in cells if not chunk.notation.is_missing(cell, is_declared)]
 
 
 def map_distinct(chunk: Chunk, name: str | None, column: Any, read: Callable[[Any], float]) -> Any:
@@ -96,18 +98,19 @@ def map_distinct(chunk: Chunk, name: str | None, column: Any, read: Callable[[An
 def numbers(chunk: Chunk, name: str, column: Any, unit: str = "") -> np.ndarray:
     """The column as float64, with NaN for missing values."""
     notation = chunk.notation
-    if is_numeric(column) or pa.types.is_boolean(column.type):
+    if unit != PERCENT and (is_numeric(column) or pa.types.is_boolean(column.type)):
         values = np.asarray(column.cast(pa.float64(), safe=False))
         marked = notation.missing_numbers
         return np.where(np.isin(values, marked), np.nan, values) if marked else values
     text = as_text(chunk, name, column)
-    if notation.decimal == "." or not (notation.decimal or notation.point_may_group):
+    has_points = notation.decimal == "." or not (notation.decimal or notation.point_may_group)
+    if has_points and unit != PERCENT:
         with suppress(pa.ArrowInvalid):
             return numbers(chunk, name, text.cast(pa.float64()))
     first = first_words(chunk, text)
     notation.settle_decimal(split_unit(cell)[0] for cell in first)
     if not unit:
-        return map_distinct(chunk, name, text, lambda cell: notation.number(cell or ""))
+        return map_distinct(chunk, name, text, lambda cell: without_unit(cell or "", notation))
     allow_bare = all(map(is_number, first))  # "800" among "5k" and "12k" is no 800k
     return map_distinct(chunk, name, text, lambda c: in_unit(c or "", unit, notation, allow_bare))
 

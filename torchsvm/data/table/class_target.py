@@ -92,7 +92,9 @@ def _labelled_rows(
 ) -> tuple[Matrix, np.ndarray]:
     notation = chunk.notation
     # "None" and "-" are missing features, but they can be classes.
-    words = () if notation.missing_labels == "keep" else (*USUALLY_MISSING, *notation.told_missing)
+    is_declared = chunk.labels is not None and pa.types.is_dictionary(chunk.labels.type)
+    usual = () if is_declared else USUALLY_MISSING
+    words = () if notation.missing_labels == "keep" else (*usual, *notation.told_missing)
     missing = set(map(fold, (*ALWAYS_MISSING, *words)))
 
     def read(value: Value | None) -> int:

@@ -48,6 +48,7 @@ class ChunkEncoder:
 
     def _batch(self, chunk: Chunk, labels: bool, is_first: bool) -> Batch:
         schema = self._schema
+        chunk.notation.percent_is_unit = schema.percent_is_unit
         chunk, raw = (
             self._read_table(chunk.as_table(), is_first)
             if schema.columns

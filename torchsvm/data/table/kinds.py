@@ -104,7 +104,8 @@ class Category(ColumnKind):
 
     def read(self, chunk: Chunk, column: Column, values: Any, code: Coder) -> np.ndarray:
         def read_cell(value: Value | None) -> int:
-            if value is None or chunk.notation.is_missing(str(canonical(value))):
+            is_declared = pa.types.is_dictionary(values.type) or value in column.categories
+            if value is None or chunk.notation.is_missing(str(canonical(value)), is_declared):
                 return -1
             return code(chunk.notation.word(value))
 

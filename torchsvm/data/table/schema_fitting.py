@@ -1,6 +1,6 @@
 """Learning the schema from a store's training rows: fill values, scaling and categories."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -12,8 +12,15 @@ from torchsvm.data.options import ReadOptions
 from torchsvm.data.schema import Column, Schema
 from torchsvm.data.spelling import Lookup, Value
 from torchsvm.data.store.files import Store
+from torchsvm.data.table.extremes import Extremes
 from torchsvm.data.table.kinds import EMPTY, KINDS
-from torchsvm.data.table.statistics import ColumnStatistics, largest_magnitudes, used_columns
+from torchsvm.data.table.statistics import (
+    ColumnStatistics,
+    largest_magnitudes,
+    sparse_extremes,
+    sparse_variance,
+    used_columns,
+)
 
 Scale = bool | Literal["auto"]
 _WIDE = 1 << 20  # up to here, a weight for every sparse column takes only megabytes
@@ -28,7 +35,7 @@ _MOST_ROUNDING = 0.01  # of a column's deviation; less is lost in the noise of a
 class FittedSchema(NamedTuple):
     schema: Schema
     encode: Callable[[Matrix], Matrix]  # from the store's raw rows to features
-    variance: float | None  # of all the features' entries, where it comes free
+    variance: float | None  # of all the features' usual entries, unless the dataset can tell
 
 
 def fit_schema(
@@ -45,6 +52,7 @@ def fit_schema(
         is_sparse=store.is_sparse,
         first_index=store.first_index if notes["open_ended"] else 1,
         label_position=notes["label_position"],
+        percent_is_unit=True,
     )
     fit = _fit_sparse if store.is_sparse else _fit_table if notes["columns"] else _fit_dense
     return fit(store, rows, scale, schema)
@@ -61,12 +69,37 @@ def _fit_sparse(
         schema = replace(
             schema, num_features=len(kept) + 1, input_width=store.width, used_columns=kept
         )
-    if scale:
-        peaks = largest_magnitudes(store, rows, schema.features, schema.num_features)
-        highest = peaks.max()
-        if scale is True or (highest > 1 and highest > _UNEVEN_PEAKS * np.median(peaks[peaks > 0])):
-            schema = replace(schema, scale=tuple(np.where(peaks > 0, peaks, 1).tolist()))
-    return FittedSchema(schema, schema.features, None)
+    if not scale:
+        return FittedSchema(schema, schema.features, None)
+    peaks = largest_magnitudes(store, rows, schema.features, schema.num_features)
+    if not (scale is True or _are_uneven(peaks)):
+        return FittedSchema(schema, schema.features, None)
+    extremes = sparse_extremes(store, rows, schema.features, peaks)
+    peaks[list(extremes)] = [found.reach for found in extremes.values()]
+    if scale is True or _are_uneven(peaks):
+        schema = replace(schema, scale=tuple(np.where(peaks > 0, peaks, 1).tolist()))
+        peaks[:] = 1
+    schema = _with_notes(schema, extremes, np.zeros(len(peaks)), store.first_index)
+    variance = sparse_variance(store, rows, schema.features, peaks) if extremes else None
+    return FittedSchema(schema, schema.features, variance)
+
+
+def _are_uneven(peaks: np.ndarray) -> bool:
+    return bool(peaks.max() > 1 and peaks.max() > _UNEVEN_PEAKS * np.median(peaks[peaks > 0]))
+
+
+def _with_notes(
+    schema: Schema, extremes: dict[int, Extremes], origin: np.ndarray, first_index: int
+) -> Schema:
+    """Plain numbers have no `columns` to note their extreme cells in."""
+    places = (
+        [*schema.used_columns, schema.input_width] if schema.input_width else range(len(origin))
+    )
+    notes = (
+        f"column {places[slot] + first_index}: {found.describe(origin[slot], can_be_missing=False)}"
+        for slot, found in extremes.items()
+    )
+    return replace(schema, notes=tuple(notes))
 
 
 def _fit_dense(store: Store, rows: np.ndarray | None, scale: Scale, schema: Schema) -> FittedSchema:
@@ -76,6 +109,7 @@ def _fit_dense(store: Store, rows: np.ndarray | None, scale: Scale, schema: Sche
     if scale or shift.any():
         divisors = tuple(divisor.tolist()) if scale else ()
         schema = replace(schema, shift=tuple(shift.tolist()), scale=divisors)
+    schema = _with_notes(schema, stats.extremes, stats.origin, store.first_index)
     encode = replace(schema, shift=tuple(shift - stats.origin)).features
     return FittedSchema(schema, encode, _pooled_variance(stats, slice(None), shift, divisor))
 
@@ -94,6 +128,9 @@ def _fit_table(store: Store, rows: np.ndarray | None, scale: Scale, schema: Sche
     shift, divisor = _scaling(stats, scale)
     for slot in numbers:
         columns[slot] = replace(columns[slot], shift=float(shift[slot]), scale=float(divisor[slot]))
+        if slot in stats.extremes:
+            notes = columns[slot].note, stats.extremes[slot].describe(stats.origin[slot], True)
+            columns[slot] = replace(columns[slot], note=", ".join(filter(None, notes)))
 
     by_name = {column.name: column for column in columns}
     dropped = store.notes["unlabelled"]
@@ -117,8 +154,13 @@ def _fit_table(store: Store, rows: np.ndarray | None, scale: Scale, schema: Sche
             raw[:, slot] = index_of_code[np.fmax(raw[:, slot], -1).astype(int)]
         return from_origin.features(raw if len(slots) == store.width else raw.take(slots, axis=1))
 
-    variance = None if words else _pooled_variance(stats, slots, shift, divisor)
-    return FittedSchema(schema, encode, variance)
+    if words and not stats.extremes:
+        return FittedSchema(schema, encode, None)
+    shares: list[float] = []
+    for slot in sorted(set(slots) - set(numbers)):
+        seen = stats.summary(slot)
+        shares += list(np.bincount(recode[slot][:-1] + 1, seen.word_counts)[1:] / seen.rows)
+    return FittedSchema(schema, encode, _pooled_variance(stats, numbers, shift, divisor, shares))
 
 
 def _needs_scaling(stats: ColumnStatistics, slots: list[int] | slice, has_one_hot: bool) -> bool:
@@ -146,8 +188,18 @@ def _scaling(stats: ColumnStatistics, scale: bool) -> tuple[np.ndarray, np.ndarr
 
 
 def _pooled_variance(
-    stats: ColumnStatistics, slots: list[int] | slice, shift: np.ndarray, divisor: np.ndarray
+    stats: ColumnStatistics,
+    slots: list[int] | slice,
+    shift: np.ndarray,
+    divisor: np.ndarray,
+    shares: Sequence[float] = (),
 ) -> float:
-    """The variance of all entries of these columns, once they are scaled."""
+    """The variance of all entries of these columns, once scaled, and of one-hot features.
+
+    `shares` has the share of ones in each of those.
+    """
     means, variances = (stats.mean + (stats.origin - shift)) / divisor, stats.variance / divisor**2
-    return float(variances[slots].mean() + means[slots].var())
+    ones = np.array(shares)
+    return float(
+        np.r_[variances[slots], ones * (1 - ones)].mean() + np.r_[means[slots], ones].var()
+    )

@@ -8,8 +8,11 @@ import numpy as np
 from torchsvm.data.dataset import CACHED_VALUES
 from torchsvm.data.spelling import Value
 from torchsvm.data.store.files import Store
+from torchsvm.data.table.extremes import WIDEST_GAP, Extremes, confirm, likely_gaps
 
 _SIDE_BY_SIDE = 32  # rows that `_reduce` joins, so that even one column fills the CPU's vectors
+# The sample that suggests extreme cells: enough rows to show a tail, and quick to sort.
+_SAMPLE_ROWS, _SAMPLE_VALUES = 4096, 1 << 18
 
 
 def _blocks(store: Store, rows: np.ndarray | None) -> Iterator[Any]:
@@ -46,6 +49,25 @@ def largest_magnitudes(
     return peaks
 
 
+def sparse_extremes(
+    store: Store, rows: np.ndarray | None, encode: Callable[[Any], Any], peaks: np.ndarray
+) -> dict[int, Extremes]:
+    """Among the entries of each feature, whose largest magnitudes are `peaks`."""
+    cells = ((x.indices, x.data) for x in map(encode, _blocks(store, rows)))
+    return confirm(cells, np.zeros(len(peaks)), peaks / WIDEST_GAP, WIDEST_GAP)
+
+
+def sparse_variance(
+    store: Store, rows: np.ndarray | None, encode: Callable[[Any], Any], limits: np.ndarray
+) -> float:
+    """Of all the features' entries, where those of a magnitude past `limits` count as zeros."""
+    sums = np.zeros(3)
+    for x in map(encode, _blocks(store, rows)):
+        usual = x.data[np.abs(x.data) <= limits[x.indices]].astype(np.float64)
+        sums += x.shape[0] * len(limits), usual.sum(), np.square(usual).sum()
+    return float(sums[2] / sums[0] - (sums[1] / sums[0]) ** 2)
+
+
 class ColumnSummary(NamedTuple):
     rows: int
     missing: int
@@ -58,20 +80,46 @@ class ColumnStatistics:
     """Of each column of a dense store. `words` has those of each coded column.
 
     `low`, `high` and `mean` are measured from `origin`, as the store's values are. `variance` is
-    that of the column once its missing values are filled with the mean.
+    that of the column once its missing values are filled with the mean. All four leave out
+    the cells that `extremes` has.
     """
 
     def __init__(
         self, store: Store, rows: np.ndarray | None, words: dict[int, list[Value]]
     ) -> None:
         self.origin = np.array(store.notes["origin"] or np.zeros(store.width))
-        self.low, self.high = np.full((2, store.width), np.nan)
         self._rows = len(store if rows is None else rows)
-        self._missing = np.zeros(store.width, np.int64)
         self._words = words
+        self.extremes: dict[int, Extremes] = {}
+        self._gather(_blocks(store, rows), store.width)
+        self.extremes, centre, fence = self._find_extremes(store, rows)
+        if self.extremes:
+            usual = (np.where(abs(x - centre) > fence, np.nan, x) for x in _blocks(store, rows))
+            self._gather(usual, store.width)
+
+    def _find_extremes(
+        self, store: Store, rows: np.ndarray | None
+    ) -> tuple[dict[int, Extremes], np.ndarray, np.ndarray]:
+        """Also each column's centre, and the distance from it past which a cell is extreme."""
+        size = min(self._rows, _SAMPLE_ROWS, max(_SAMPLE_VALUES // store.width, _SIDE_BY_SIDE))
+        picked = np.sort(np.random.default_rng(0).choice(self._rows, size, replace=False))
+        sample = np.sort(store.take(picked if rows is None else rows[picked]), axis=0)
+        centre = sample[(~np.isnan(sample)).sum(axis=0) // 2, np.arange(store.width)].astype(float)
+        farthest = np.fmax(self.high - centre, centre - self.low)
+        reach, gap = likely_gaps(np.abs(sample - centre), farthest)
+        reach[list(self._words)] = np.nan
+        fence, found = reach * gap, {}
+        if len(slots := np.flatnonzero(reach > 0)):
+            cells = ((np.tile(slots, len(x)), x[:, slots].ravel()) for x in _blocks(store, rows))
+            found = confirm(cells, centre, fence, gap)
+        return found, centre, np.where(np.isin(range(store.width), list(found)), fence, np.inf)
+
+    def _gather(self, blocks: Iterator[np.ndarray], width: int) -> None:
+        self.low, self.high = np.full((2, width), np.nan)
+        self._missing, words = np.zeros(width, np.int64), self._words
         self._counts = {slot: np.zeros(len(words[slot]), np.int64) for slot in words}
-        total, squares = np.zeros((2, store.width))
-        for x in _blocks(store, rows):
+        total, squares = np.zeros((2, width))
+        for x in blocks:
             self.low = np.fmin(self.low, _reduce(np.fmin, x))
             self.high = np.fmax(self.high, _reduce(np.fmax, x))
             for slot, counts in self._counts.items():
@@ -90,4 +138,5 @@ class ColumnStatistics:
         mean = float(self.mean[slot] + self.origin[slot])
         counts = self._counts[slot].tolist() if slot in self._counts else []
         words = self._words.get(slot, [])
-        return ColumnSummary(self._rows, int(self._missing[slot]), mean, words, counts)
+        extreme = self.extremes[slot].cells if slot in self.extremes else 0
+        return ColumnSummary(self._rows, int(self._missing[slot]) - extreme, mean, words, counts)

@@ -9,7 +9,8 @@ from torchsvm.data.notation import Notation, is_number
 
 CLOCK = "hours since midnight"
 _TIME = re.compile(r"(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?:\s?([ap])\.?m\.?)?", re.IGNORECASE)
-_CURRENCY = re.compile("[$€£¥]")
+PERCENT = "%"
+_SIGN = re.compile("[$€£¥%]")
 _WORD = r"(?:[^\W\d_]|°)+[23]?"
 _UNIT_AFTER = re.compile(rf"(?P<number>.*?\d)\s?(?P<unit>{_WORD}(?:[ /]{_WORD})?)\.?")
 _UNIT_BEFORE = re.compile(r"(?P<unit>USD|EUR|GBP|JPY|CNY|INR|CHF|CAD|AUD)\s?(?P<number>.+)")
@@ -31,6 +32,10 @@ def _hours(cell: str) -> float | None:
     return hours + minutes / 60 + seconds / 3600
 
 
+def _signs(text: str) -> list[str]:
+    return _SIGN.findall(text.replace("\N{FULLWIDTH PERCENT SIGN}", PERCENT))
+
+
 def split_unit(cell: str) -> tuple[str, str]:
     """The cell's number and its unit, or the cell and no unit.
 
@@ -38,7 +43,7 @@ def split_unit(cell: str) -> tuple[str, str]:
     (('1,5', 'km/h'), ('$12', '$'), ('1e5', ''))
     """
     if is_number(cell):
-        return cell, "".join(_CURRENCY.findall(cell)[:1])
+        return cell, "".join(_signs(cell)[:1])
     if len(cell) <= _LONGEST_CELL:
         match = _UNIT_AFTER.fullmatch(cell) or _UNIT_BEFORE.fullmatch(cell)
         if match and is_number(match["number"]):
@@ -67,7 +72,7 @@ def find_unit(sample: list[str]) -> str | None:
         return not strays or (is_measured and is_few)
 
     if are_most(numbers := list(filter(is_number, sample)), _MANY_VALUES):
-        signs = Counter(_CURRENCY.findall("".join(numbers)))
+        signs = Counter(_signs("".join(numbers)))
         return max(signs, key=signs.__getitem__, default="")
     if are_most([cell for cell in sample if _hours(cell) is not None], _MANY_VALUES):
         return CLOCK
@@ -87,6 +92,14 @@ def find_unit(sample: list[str]) -> str | None:
     return units.most_common(1)[0][0] if is_measured else None
 
 
+def without_unit(cell: str, notation: Notation) -> float:
+    """The cell's number in a column of plain ones, where "14%" could be meant as 14 or as 0.14."""
+    value = notation.number(cell)
+    if notation.percent_is_unit and abs(value) > 0 and PERCENT in _signs(cell):
+        raise DataError(f"{cell!r} is in '%', but this column has plain numbers. Convert it.")
+    return value
+
+
 def in_unit(cell: str, unit: str, notation: Notation, allow_bare: bool) -> float:
     """The cell's number in `unit`, NaN if it is missing. No other unit is taken for it."""
     if notation.is_missing(cell):
@@ -97,6 +110,9 @@ def in_unit(cell: str, unit: str, notation: Notation, allow_bare: bool) -> float
         return hours
     number, written = split_unit(cell)
     value = notation.number(number)
+    if written == PERCENT and not notation.percent_is_unit:
+        written = ""
+    allow_bare = allow_bare and unit != PERCENT  # 0.5 could be 0.5% or 50%
     is_unitless = not written and (allow_bare or value == 0 or math.isnan(value))
     if not (is_unitless or _fold(written) == _fold(unit)):
         raise DataError(
