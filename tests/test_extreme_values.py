@@ -125,3 +125,22 @@ def test_nearly_constant_scores_are_ranked_right():
     for seed in range(2):
         ours = SVC(random_state=seed).fit(x[:2500], y[:2500]).decision_function(x[2500:])
         assert roc_auc_score(y[2500:], ours) > roc_auc_score(y[2500:], peer) - 0.01
+
+
+@pytest.mark.parametrize("value", [1e5, -1e12, 9.96921e36])
+@pytest.mark.parametrize("row", [3, 4, 5])
+@pytest.mark.parametrize(
+    ("options", "layout"),
+    [
+        ({"kernel": "linear", "features": "linear"}, np.asarray),
+        ({"kernel": "linear", "features": "linear"}, sparse.csr_array),
+        ({"kernel": "poly", "degree": 2, "gamma": 0.1, "coef0": 1, "n_components": 30}, np.asarray),
+    ],
+    ids=["dense", "sparse", "poly"],
+)
+def test_one_huge_cell_does_not_spoil_a_fixed_size_model(options, layout, row, value):
+    x, y = overlapping(9000)
+    x = x if layout is np.asarray else np.c_[x, np.zeros((9000, 70))]
+    clean = SVC(**options).fit(layout(x[:8000]), y[:8000]).score(x[8000:], y[8000:])
+    x[row, 2] = value
+    assert SVC(**options).fit(layout(x[:8000]), y[:8000]).score(x[8000:], y[8000:]) > clean - 0.03

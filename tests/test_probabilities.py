@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from problems import documents, overlapping
+from scipy import sparse
 from sklearn import svm
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import load_digits, make_classification
@@ -160,7 +161,7 @@ def test_a_converted_model_keeps_its_tied_votes(break_ties, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize(("classes", "atol"), [(2, 0.006), (10, 0.06)])
+@pytest.mark.parametrize(("classes", "atol"), [(2, 0.006), (10, 0.003)])
 def test_a_converted_model_keeps_its_probabilities(classes, atol):
     x, y = noisy_classes()
     peer = svm.SVC(probability=True, random_state=0).fit(x[:400], y[:400] % classes)
@@ -181,3 +182,15 @@ def test_class_weight_may_name_a_label_that_the_rows_lack():
     x, y = overlapping(100, 2)
     with_more, plain = (SVC(class_weight={0: 1, 1: 4} | more).fit(x, y) for more in ({2: 9}, {}))
     np.testing.assert_array_equal(with_more.decision_function(x), plain.decision_function(x))
+
+
+@pytest.mark.parametrize("options", [{}, {"n_components": 200}], ids=str)
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_array])
+def test_epochs_of_partial_fit_do_not_make_it_too_sure(options, layout):
+    x, y = make_classification(1300, 8, n_informative=5, n_classes=3, flip_y=0.2, random_state=0)
+    x = layout(np.c_[x, np.zeros((1300, 80))])
+    svc = SVC(C=10, gamma=0.3, **options).fit(x[:300], y[:300])
+    first = log_loss(y[300:], svc.predict_proba(x[300:]))
+    for _ in range(5):
+        svc.partial_fit(x[:300], y[:300])
+    assert log_loss(y[300:], svc.predict_proba(x[300:])) < 1.1 * first

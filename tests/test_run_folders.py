@@ -368,3 +368,19 @@ def test_the_network_takes_every_column_of_a_sparse_file(cli):
     raw[:, [2, -1]] = torch.tensor(x[:12]).float()
     labels = torchsvm.load_network("run")(raw).argmax(1).tolist()
     assert list(map(str, labels)) == cli("predict run wide.svm").split()[1:13]
+
+
+def test_a_finished_run_is_not_taken_for_one_of_edited_data(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    x, y = rings(200)
+    np.savez("rows.npz", x=x, y=y)
+    command = ["fit", "--data.train", "rows.npz", "--data.holdout", "0", "--out", "run", "--resume"]
+    main(command)
+    x[77, 1] += 0.5
+    np.savez("rows.npz", x=x, y=y)
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "has finished, but the training data has changed" in capsys.readouterr().err
+    os.remove("rows.npz")
+    main(command)
+    assert "has already finished" in capsys.readouterr().err

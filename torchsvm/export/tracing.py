@@ -78,12 +78,20 @@ def _is_far_from_origin(model: Model) -> bool:
     """Whether rounding the input to float32 would lose what the model tells apart."""
     svm, basis = model.svm, model.svm.basis
     if model.schema is not None:  # what it does not shift, it rounds to float32 itself
-        return any(abs(x.shift) > FLOAT32_REACH * x.scale for x in model.schema.inputs)
+        *_, shift, scale = model.schema.recipe
+        return (
+            bool((abs(shift) > FLOAT32_REACH * (scale if len(scale) else 1)).any())
+            if len(shift)
+            else False
+        )
     if svm.coef.dtype != torch.float64:
         return False
     if isinstance(basis, KernelBasis):
         centres = basis.centres.to_dense()
-        return bool(centres.mean(0).norm() > FLOAT32_REACH * centres.std(0, correction=0).norm())
+        far = centres[list(basis.far)]
+        return bool((far != far.float()).any()) or bool(
+            centres.mean(0).norm() > FLOAT32_REACH * centres.std(0, correction=0).norm()
+        )
     # An offset as large as this is there to cancel the input's.
     offset = basis.projection()[1] if isinstance(basis, RandomFourierFeatures) else svm.bias
     return bool(offset.abs().max() > FLOAT32_REACH)

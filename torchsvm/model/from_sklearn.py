@@ -61,4 +61,6 @@ def _calibration(fitted: Any) -> Calibration | None:
     """LIBSVM's sigmoid for each pair, if it fitted any."""
     if not len(getattr(fitted, "_probA", ())):
         return None
-    return Calibration(-fitted._probA, pair_offset=-fitted._probB, follows_scores=False)
+    return Calibration(
+        -fitted._probA, pair_offset=-fitted._probB, follows_scores=False, is_libsvms=True
+    )

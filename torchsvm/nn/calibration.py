@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchsvm.functional.strategies import own_leads, pair_columns, rival_sides
+from torchsvm.functional.strategies import own_leads
+from torchsvm.nn.coupling import by_rival, couple, couple_as_libsvm
 from torchsvm.nn.logistic import fit_classes, fit_pairs
 from torchsvm.nn.score_tags import read_tags
 from torchsvm.precision import at_least_float32
@@ -28,6 +29,7 @@ class Calibration(nn.Module):
     Args:
         follows_scores: Keep the best-scored class the most probable one. Turn it off for scores
             that were trained with class weights, which favour some classes on purpose.
+        is_libsvms: Combine the pairs by LIBSVM's method instead, as a converted model does.
 
     >>> scores = torch.tensor([[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]])
     >>> Calibration().fit(scores, torch.tensor([0, 1, 1]))(scores).argmax(1)
@@ -46,9 +48,10 @@ class Calibration(nn.Module):
         pair_offset: Any = 0.0,
         offset: Any = 0.0,
         follows_scores: bool = True,
+        is_libsvms: bool = False,
     ) -> None:
         super().__init__()
-        self.follows_scores = follows_scores
+        self.follows_scores, self.is_libsvms = follows_scores, is_libsvms
         values = {"slope": slope, "power": power, "pair_offset": pair_offset, "offset": offset}
         for name, value in values.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32))
@@ -88,12 +91,24 @@ class Calibration(nn.Module):
         if pair_scores is None:
             return self.fit_leads(_array(scores), indices, weights, totals)
         self.fit_leads(_array(own_leads(pair_scores, labels, classes)), indices, weights, totals)
-        if classes > 2:  # coupling takes the pairs for independent, which they are not
-            kept = slice(None, None, 1 + count * classes**2 // (16 * FIT_VALUES))
-            coupled = _array(self._coupled(scores[kept], pair_scores[kept]))
-            power, offset = fit_classes(*_usable(coupled, indices[kept], weights[kept], totals))
-            self._set(power=power, offset=offset)
-        return self
+        return self.fit_coupling(scores, pair_scores, indices, weights, totals)
+
+    @torch.no_grad()
+    def fit_coupling(
+        self,
+        scores: Tensor,
+        pair_scores: Tensor,
+        labels: np.ndarray,
+        weight: np.ndarray,
+        totals: np.ndarray,
+    ) -> Self:
+        """Follows `fit_leads`. Coupling takes the pairs for independent, which they are not."""
+        if len(totals) == 2:
+            return self
+        kept = slice(None, None, 1 + len(labels) * len(totals) ** 2 // (16 * FIT_VALUES))
+        coupled = _array(self._coupled(scores[kept], pair_scores[kept]))
+        power, offset = fit_classes(*_usable(coupled, labels[kept], weight[kept], totals))
+        return self._set(power=power, offset=offset)
 
     def fit_leads(
         self, values: np.ndarray, labels: np.ndarray, weight: np.ndarray, totals: np.ndarray
@@ -109,11 +124,11 @@ class Calibration(nn.Module):
     def arguments(self) -> dict[str, Any]:
         """JSON values from which the constructor makes the same calibration."""
         values = {name: value.tolist() for name, value in self.named_buffers()}
-        return values | {"follows_scores": self.follows_scores}
+        return values | {"follows_scores": self.follows_scores, "is_libsvms": self.is_libsvms}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release 0.2.0 had no offsets."""
-        super().__setstate__({"follows_scores": True} | state)
+        super().__setstate__({"follows_scores": True, "is_libsvms": False} | state)
         for name in OFFSETS:
             self._buffers.setdefault(name, torch.zeros_like(self.power))
 
@@ -136,10 +151,8 @@ class Calibration(nn.Module):
         pair_scores = read_tags(scores)[1] if pair_scores is None else pair_scores
         if pair_scores is None:
             return at_least_float32(scores) * self.slope
-        classes = scores.shape[-1]
         odds = at_least_float32(pair_scores) * self.slope + self.pair_offset
-        leads = odds[..., pair_columns(classes, odds.device)] * rival_sides(classes, odds.device)
-        return -nn.functional.pad(-leads, (0, 1)).logsumexp(-1)
+        return (couple_as_libsvm if self.is_libsvms else couple)(by_rival(odds, scores.shape[-1]))
 
 
 def _array(values: Tensor) -> np.ndarray:

@@ -174,16 +174,23 @@ class Classification(Task):
         return scores.gather(1, strategies.pair_columns(self.strata, scores.device)[y])
 
     def calibrate(self, unseen: Unseen, is_weighted: bool) -> Calibration:
-        calibration, scores = Calibration(follows_scores=not is_weighted), unseen.scores
-        if scores is not None and len(scores):
-            y, weight = torch.tensor(unseen.y), torch.tensor(unseen.weight)
-            scores = scores.cpu()
-            pair_scores = scores if self.has_pairs else None
-            return calibration.fit(self.label_scores(scores), y, pair_scores, weight, unseen.totals)
-        sides = (
-            strategies.rival_sides(self.strata, "cpu").numpy()[unseen.y] if self.has_pairs else 1
+        calibration, y, totals = (
+            Calibration(follows_scores=not is_weighted),
+            unseen.y,
+            unseen.totals,
         )
-        return calibration.fit_leads(unseen.values * sides, unseen.y, unseen.weight, unseen.totals)
+        if not self.has_pairs:
+            return calibration.fit_leads(unseen.values, y, unseen.weight, totals)
+        sides = strategies.rival_sides(self.strata, "cpu").numpy()[y]
+        calibration.fit_leads(unseen.values * sides, y, unseen.weight, totals)
+        if unseen.scores is None or not len(unseen.scores):
+            return calibration
+        # The pairs without a row's class never trained on it, so the model's own scores are fair.
+        scores, rows = unseen.scores.cpu(), unseen.scored
+        own = strategies.pair_columns(self.strata, "cpu")[y[rows]]
+        scores = scores.scatter(1, own, torch.from_numpy(unseen.values[rows]).to(scores))
+        votes = self.label_scores(scores)
+        return calibration.fit_coupling(votes, scores, y[rows], unseen.weight[rows], totals)
 
     def row_metric(self, predicted: Tensor, y: Tensor) -> Tensor:
         return predicted == y

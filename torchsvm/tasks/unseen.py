@@ -1,6 +1,6 @@
 """Scores of rows that a model was not trained on, which calibration is fitted to."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -19,7 +19,7 @@ class Unseen:
         y: The rows' encoded targets.
         weight: Their sample weights.
         totals: Each stratum's weight in all the data.
-        scores: All ``(rows, outputs)`` scores, if they are known too.
+        scores: The model's own ``(rows, outputs)`` scores for the `scored` rows, if any.
     """
 
     values: np.ndarray
@@ -27,6 +27,7 @@ class Unseen:
     weight: np.ndarray
     totals: np.ndarray
     scores: Tensor | None = None
+    scored: Any = field(default_factory=lambda: slice(None))
 
     def then(self, later: "Unseen") -> "Unseen":
         """Both, with their totals summed."""

@@ -1,6 +1,7 @@
 """Finds scores of rows that a model was not trained on: the solver's own, or those of trials."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from torchsvm.solvers import Solver
 from torchsvm.tasks.unseen import Unseen
 
 KEPT_VALUES = 1 << 17  # of the solver's own scores; more would show in the time of a fit
+SCORED_ROWS = 768  # for all their outputs, which costs a prediction
 TRIAL_BYTES = 1 << 28  # a trial's rows are held in memory
 ALIGNED_ROWS = 2048  # they fix a median and a deviation within a few percent
 
@@ -30,14 +32,23 @@ BRIEF = Effort(4, 1000, 30)  # large data takes one trial, on three quarters of 
 THOROUGH = Effort(5, CALIBRATION_ROWS, 1000)
 
 
-def own_scores(solver: Solver, data: Dataset) -> Unseen | None:
+def own_scores(model: Model, solver: Solver, data: Dataset) -> Unseen | None:
     """Those that the solver can tell without further training."""
     if (values := solver.unseen_scores()) is None:
         return None
     size = max(KEPT_VALUES // values.shape[1], 4 * data.num_strata)
-    rows = stratified_sample(data, size, np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    rows = stratified_sample(data, size, rng)
     weight = np.ones(len(rows)) if data.weight is None else data.weight[rows]
-    return Unseen(values.numpy(force=True)[rows], data.strata_of(rows), weight, data.total_weights)
+    unseen = Unseen(
+        values.numpy(force=True)[rows], data.strata_of(rows), weight, data.total_weights
+    )
+    if model.task.slots == model.task.outputs:
+        return unseen
+    strata = np.where(np.isnan(unseen.values).any(1), -1, unseen.y)
+    size = min(SCORED_ROWS, KEPT_VALUES * 8 // model.task.outputs)
+    scored = stratified_sample(ArrayDataset(unseen.values, strata, data.num_strata), size, rng)
+    return replace(unseen, scores=model.scores(data.take(rows[scored]).x), scored=scored)
 
 
 def trial_scores(model: Model, solver: Solver, data: Dataset, effort: Effort) -> Unseen:

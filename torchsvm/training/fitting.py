@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from torchsvm.data.hashing import last_row_hashes
 from torchsvm.settings import Settings
 from torchsvm.solvers import State
 from torchsvm.training.datamodule import SVMDataModule
@@ -48,4 +49,10 @@ def fit(
 def memory_of(module: SVMModule) -> State:
     """What `learn_more` needs besides the model, as tensors and plain values."""
     solver, unseen = module.solver, module.unseen.recent().state_dict()
-    return {"plan": solver.plan.choices(), "solver": solver.memory(), "unseen": unseen}
+    learned = torch.from_numpy(last_row_hashes(module.data))
+    return {
+        "plan": solver.plan.choices(),
+        "solver": solver.memory(),
+        "unseen": unseen,
+        "learned": learned,
+    }

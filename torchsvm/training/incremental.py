@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 from scipy import sparse
 from torch import Tensor
 
 from torchsvm.data import ArrayDataset, Dataset
+from torchsvm.data.hashing import REMEMBERED_ROWS, row_hashes
 from torchsvm.model.fitted import Model
 from torchsvm.settings import Settings
 from torchsvm.solvers import State
@@ -19,8 +21,11 @@ def learn_more(
     settings: Settings, model: Model, memory: State, data: Dataset, device: Device
 ) -> tuple[Model, State]:
     """A new model and its memory. The old ones stay as they are."""
-    x, y, weight = data.load()
-    unseen = model.unseen(model.scores(x), y, weight)  # before they are learned, so they calibrate
+    # Scored before they are learned, the rows calibrate; but not those that come round again.
+    learned = memory.get("learned", torch.zeros(0, dtype=torch.int64))
+    new_rows = np.flatnonzero(~np.isin(row_hashes(data.load().x), learned))
+    fresh = data.take(new_rows)
+    unseen = model.unseen(model.scores(fresh.x), fresh.y, fresh.weight, data.total_weights)
     if "unseen" in memory:  # pickles of 0.2.0 have none
         unseen = Unseen.from_state(memory["unseen"]).then(unseen)
     kernel = getattr(model.svm.basis, "kernel", "linear")  # with its gamma already fixed
@@ -37,7 +42,8 @@ def learn_more(
     module.unseen, new = unseen.recent(), module.model
     new.calibration = new.task.calibrate(module.unseen, module.solver.plan.is_weighted)
     new.about["settings"] = settings.plain()
-    return new, memory_of(module)
+    learned = torch.cat([learned, torch.from_numpy(row_hashes(fresh.x[-REMEMBERED_ROWS:]))])
+    return new, memory_of(module) | {"learned": learned[-REMEMBERED_ROWS:].clone()}
 
 
 def _after_support(model: Model, memory: State, data: Dataset) -> Dataset:

@@ -94,7 +94,7 @@ class SVMModule(LightningModule):
         model, solver = self._snapshot(), self.solver
         is_thorough = is_final and self.settings.probability
         with torch.inference_mode(False), full_precision(solver.like.device):
-            unseen = None if is_thorough else own_scores(solver, self.data)
+            unseen = None if is_thorough else own_scores(model, solver, self.data)
             if unseen is None:
                 # Trials take time, so a run in progress repeats them when its steps have doubled.
                 if not is_final and self._tried and solver.steps < 2 * self._tried[0]:

@@ -28,6 +28,7 @@ MAX_STACKED_ROWS = 4096  # on a CPU, a larger problem fills the cores by itself
 CHECKED_ROWS = 64  # they give a typical error within a tenth
 SPARE_WORK = 2e8  # kernel values; too short a time to notice
 LEAVE_ONE_OUT_WORK = 1 << 31  # multiply-adds, about 20 ms; enough for 900 rows on the margin
+LEAVE_ONE_OUT_STEP = 5e7  # more for each step taken: about a fifth of what a small one costs
 LEAST_EPOCH_STEPS = 16  # so that they outweigh the validating and saving after each epoch
 # A draft takes this share of the rows, and so about a tenth of the time, but seconds at most.
 DRAFT_SHARE, MAX_DRAFT_ROWS = 0.25, 20_000
@@ -223,7 +224,8 @@ class ExactSolver(Solver):
         solution.coef.view(-1)[places] = duals.coef[stack.is_real]
         solution.bias[stack.outputs] = bias.flatten()
         if with_unseen:
-            scores = self.descent.unseen_scores(LEAVE_ONE_OUT_WORK * bias.numel() / len(self.bias))
+            share = LEAVE_ONE_OUT_WORK * bias.numel() / len(self.bias)
+            scores = self.descent.unseen_scores(share + LEAVE_ONE_OUT_STEP * self.descent.steps)
             solution.unseen.view(-1)[places] = scores[stack.is_real]
 
     def _solution(self, with_unseen: bool) -> Solution:

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from torchsvm.data import ArrayDataset, Batch, Dataset, shuffled_batches
 from torchsvm.linalg import Rows, chunks, product, rows_like, times
+from torchsvm.nn.kernels import traits_of
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.solvers.plan import Plan
 from torchsvm.solvers.sgd import setup
+from torchsvm.solvers.sgd.limits import value_limits, within, without_outliers
 from torchsvm.solvers.sgd.transfer import resident_if_it_fits, to_device
 from torchsvm.solvers.sgd.whitening import (
     MAX_FULL_WIDTH,
@@ -76,6 +78,9 @@ class SGDSolver(Solver):
             self.total_weight, self.first_step = self.total_weight + new_weight, self.steps
             return
         sample = setup.draw_sample(plan, data)
+        grows = traits_of(self.kernel).form in ("linear", "dots")
+        self.limits = value_limits(sample, self.like) if grows else None
+        sample = sample if self.limits is None else without_outliers(sample, self.limits)
         self._use(setup.new_basis(plan, self.kernel, sample, self.like))
         self.whitening = self._whiten(rows_like(sample, self.like))
         if ranks.size > 1:  # machines round differently, and eigenvectors magnify that
@@ -102,7 +107,7 @@ class SGDSolver(Solver):
             return
         x, y, weight = (to_device(part, self.like.device) for part in batch)
         weight = self.stratum_weights[y] if weight is None else self.stratum_weights[y] * weight
-        weight = weight.to(self.like)
+        x, weight = within(x, self.limits), weight.to(self.like)
         gradient, loss, mass = self._gradient(x, y, weight)
         # A short batch counts for what it holds, and no more.
         gradient, fullness = gradient / self.batch_weight, mass / self.batch_weight
@@ -140,13 +145,19 @@ class SGDSolver(Solver):
     def state_dict(self) -> State:
         state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
         basis = {} if self.basis is None else dict(self.basis.state_dict())
-        return state | {"whitening": dict(vars(self.whitening)), "basis": basis}
+        return state | {
+            "whitening": dict(vars(self.whitening)),
+            "basis": basis,
+            "limits": self.limits,
+        }
 
     def load_state_dict(self, state: State) -> None:
         for name in self.SAVED:
             setattr(self, name, state[name].to(self.like, copy=True))
         for name in self.COUNTERS:
             setattr(self, name, state[name])
+        limits = state.get("limits")  # version 1 has none
+        self.limits = None if limits is None else limits.to(self.like)
         self.whitening = Whitening(**{k: v.to(self.like) for k, v in state["whitening"].items()})
         self._use(
             setup.stored_basis(self.plan, self.kernel, self.in_features, state["basis"], self.like)
