@@ -224,9 +224,9 @@ def test_epochs_mean_what_they_do_in_lightning(settings):
 def test_a_trainer_that_is_called_again_goes_on(settings):
     whole, module, run = SVMModule(**settings), SVMModule(**settings), trainer(max_steps=3)
     trainer().fit(whole, data())
-    run.fit(module, data())
+    run.fit(module, rows := data())
     run.fit_loop.epoch_loop.max_steps = -1
-    run.fit(module, data())
+    run.fit(module, rows)
     assert run.global_step == whole.solver.steps
     assert torch.equal(module.model.svm.coef, whole.model.svm.coef)
 
@@ -300,3 +300,72 @@ def test_a_run_resumes_with_its_own_plan_when_the_defaults_change(begins_exact, 
     defaults(not begins_exact, 20)
     main(["fit", "--out", "cut", "--resume", "--trainer.max_steps", "-1"])
     assert torch.equal(torchsvm.load("cut").module_.coef, torchsvm.load("whole").module_.coef)
+
+
+@pytest.mark.parametrize("from_checkpoint", [False, True])
+def test_new_rows_are_encoded_as_the_models_own(from_checkpoint, tmp_path):
+    x, y = rings(900)
+    tables = {"train": slice(600), "new": np.flatnonzero(y > 0)[-150:]}  # other classes and scales
+    for name, rows in tables.items():
+        np.savez(tmp_path / f"{name}.npz", x=x[rows] * [1, 100], y=y[rows])
+    module, run, path = SVMModule(C=10), trainer(), tmp_path / "a.ckpt"
+    run.fit(module, SVMDataModule(tmp_path / "train.npz"))
+    run.save_checkpoint(path)
+    file, arrays = tmp_path / "new.npz", (x[tables["new"]] * [1, 100], y[tables["new"]])
+    for rows in (
+        SVMDataModule(test=file),
+        SVMDataModule(file, test=file),
+        SVMDataModule(test=arrays),
+    ):
+        given = (SVMModule(), rows, path) if from_checkpoint else (module, rows)
+        assert trainer().test(*given, verbose=False)[0]["test_accuracy"] > 0.97
+
+
+def test_several_loaders_and_unlabelled_ones():
+    network = NetworkModule(nn.Linear(2, 8), SVMHead(8, 3))
+    x = loader().dataset.tensors[0]
+    for module in (SVMModule(n_components=30), network):
+        trainer(max_epochs=3).fit(module, loader())
+        first, second = trainer().test(module, [loader(), loader(1)], verbose=False)
+        assert first["test_loss/dataloader_idx_0"] != second["test_loss/dataloader_idx_1"]
+        for rows in (loader(), DataLoader(TensorDataset(x), 64), DataLoader(x, 64)):
+            assert sum(map(len, trainer().predict(module, rows))) == len(x)
+
+
+def test_a_training_figure_can_be_monitored_without_a_logger():
+    run = trainer(callbacks=[EarlyStopping("train_loss", min_delta=1, patience=1)])
+    run.fit(SVMModule(n_components=30, tol=1e-6), SVMDataModule(rings()))
+    assert run.current_epoch == 2
+
+
+def test_other_rows_are_never_taken_for_the_same(tmp_path):
+    (x, y), module, run = rings(), SVMModule(), trainer(max_steps=2)
+    run.fit(module, SVMDataModule((x, y)))
+    run.save_checkpoint(tmp_path / "a.ckpt")
+    with pytest.raises(ValueError, match="another order"):
+        trainer().fit(SVMModule(), SVMDataModule((x[::-1], y[::-1])), ckpt_path=tmp_path / "a.ckpt")
+    run.fit_loop.epoch_loop.max_steps, module.hparams.C = -1, 10
+    run.fit(module, SVMDataModule((x, 2 - y)))
+    assert np.mean(module.model.predict(x).numpy() == 2 - y) > 0.97
+    assert module.model.about["settings"]["C"] == 10
+
+
+@pytest.mark.usefixtures("files")
+def test_the_commands_figure_is_of_the_model_that_it_stopped(capsys):
+    options = "--model.n_components 64 --model.C 30 --trainer.max_steps 1"
+    main(f"fit --data.train train.npz --out run {options}".split())
+    rows = np.load("val.npz")
+    with open("run/metrics.json") as file:
+        reported = json.load(file)["holdout_accuracy"]
+    assert reported == pytest.approx(torchsvm.load("run").score(rows["x"], rows["y"]), abs=0.05)
+
+
+@pytest.mark.usefixtures("files")
+def test_a_monitor_gets_rows_to_watch(capsys):
+    keeper = '{"class_path":"ModelCheckpoint","init_args":{"monitor":"val_loss"}}'
+    command = ["fit", "--data.train", "train.npz", "--trainer.callbacks", keeper]
+    main(command)
+    assert "Keeping the model" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main([*command, "--data.holdout", "0"])
+    assert "needs data.val or data.holdout" in capsys.readouterr().err

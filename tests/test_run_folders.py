@@ -18,7 +18,7 @@ from test_cli import BACKBONE, END_TO_END, FIT, cli, metrics, table  # noqa: F40
 
 import torchsvm
 from torchsvm import SVC
-from torchsvm.cli import tune
+from torchsvm.cli import main, tune
 from torchsvm.cli.job import Job
 from torchsvm.cli.run_folder import RunFolder
 from torchsvm.model import model_file

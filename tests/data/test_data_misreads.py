@@ -19,7 +19,7 @@ def test_percent_is_checked_like_a_unit(fit, encode, write):
 @pytest.mark.parametrize("unit", ["", "$"])
 def test_stored_schemas_read_percent_as_a_hundredth(encode, write, unit):
     columns = [{"name": "v", "kind": "number", "unit": unit}, {"name": "label", "kind": "label"}]
-    saved = {"version": 2, "classes": [0, 1], "num_features": 1, "has_header": True}
+    saved = {"version": 1, "classes": [0, 1], "num_features": 1, "has_header": True}
     schema = Schema.from_dict({**saved, "columns": columns})
     assert encode(write("v\n14%\n14\n"), schema)[:, 0] == pytest.approx([0.14, 14])
 

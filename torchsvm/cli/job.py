@@ -38,7 +38,7 @@ from torchsvm.training.checkpoints import (
     rows_checksum,
 )
 from torchsvm.training.datamodule import SVMDataModule
-from torchsvm.training.progress import Progress
+from torchsvm.training.progress import Progress, monitored
 from torchsvm.training.quiet import without_lightning_advice
 
 NETWORK_EPOCHS = 10  # a network, unlike a solver, does not stop by itself
@@ -62,7 +62,11 @@ class Job:
         if config.plots:  # a missing extra should show before training, not after
             import_module("torchsvm.cli.pictures")
         self.is_end_to_end = not network.frozen
-        self.may_fold = network.backbone is None  # a backbone is too slow to run for each fold
+        callbacks = built.trainer.callbacks or []
+        watched = monitored(callbacks if isinstance(callbacks, list) else [callbacks])
+        self.val_monitor = next((name for name in watched if name.startswith("val_")), None)
+        # Folds give a monitor no rows to watch, and a backbone is too slow to run for each.
+        self.may_fold = network.backbone is None and not self.val_monitor
         self.shows_progress = config.trainer.enable_progress_bar
         self.metrics: dict[str, Any] = {}
         self.summary: dict[str, Any] = {}
@@ -143,6 +147,8 @@ class Job:
             self.sources = sources.from_files(
                 self.data, self.settings.seed, self.may_fold, progress
             )
+        if self.val_monitor and self.sources.validation is None:
+            raise ValueError(f"monitoring {self.val_monitor} needs data.val or data.holdout")
         if self.sources.schema is not None:
             self._say(
                 f"{len(self.sources.train):,} training rows; {self.sources.schema.describe()}"

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,9 @@ class Judge:
 
     def tallies(self, settings: Settings, device: Device) -> dict[str, Tensor]:
         """Of each scored split. Folds are each scored by a model of their own."""
-        task = self.model.task
+        task, about = self.model.task, self.model.about
+        if about.get("converged") is False:  # whatever stopped the model stops the folds' too
+            settings = replace(settings, max_iter=max(about["steps"], 1))
         tallies = {
             name: task.tally(self.model.predict, self._batches(name, rows))
             for name, rows in self.splits.scored.items()

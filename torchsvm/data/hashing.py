@@ -7,7 +7,7 @@ import numpy as np
 from torchsvm.data.dataset import Dataset
 
 REMEMBERED_ROWS = 1 << 14  # a model of more rows hardly scores them better than new ones
-HASHED_VALUES = 1 << 21  # a few milliseconds' work, which every fit pays
+HASHED_VALUES = 1 << 20  # a few milliseconds' work, which every fit pays
 
 
 def row_hashes(x: Any) -> np.ndarray:

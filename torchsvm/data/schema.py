@@ -11,7 +11,7 @@ from torchsvm.data.table.extremes import EXTREME
 
 __all__ = ["Column", "Kind", "Schema"]
 
-VERSION = 3  # earlier versions lack some fields, whose defaults give their behaviour
+VERSION = 2  # version 1 lacks some fields, whose defaults give their behaviour
 
 
 Column.__module__ = __name__  # the name under which pickles hold it

@@ -78,12 +78,7 @@ def _is_far_from_origin(model: Model) -> bool:
     """Whether rounding the input to float32 would lose what the model tells apart."""
     svm, basis = model.svm, model.svm.basis
     if model.schema is not None:  # what it does not shift, it rounds to float32 itself
-        *_, shift, scale = model.schema.recipe
-        return (
-            bool((abs(shift) > FLOAT32_REACH * (scale if len(scale) else 1)).any())
-            if len(shift)
-            else False
-        )
+        return any(abs(x.shift) > FLOAT32_REACH * x.scale for x in model.schema.inputs)
     if svm.coef.dtype != torch.float64:
         return False
     if isinstance(basis, KernelBasis):

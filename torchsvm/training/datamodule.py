@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 from torchsvm import data
 from torchsvm.data import ArrayDataset, Batch, Dataset, Schema
 from torchsvm.data.collect import collect
+from torchsvm.model.fitted import Model
 from torchsvm.tasks import Classification, Task
 
 BLOCK_BYTES = 1 << 24  # of the rows in a validation batch: enough to outweigh Lightning's overhead
@@ -20,7 +21,8 @@ class SVMDataModule(LightningDataModule):
     """Training, validation and test rows.
 
     Each may be a path, folder or glob, an ``(x, y)`` or ``(x, y, weight)`` tuple of arrays, a
-    DataLoader or other iterable of such tuples, or a `torchsvm.data.Dataset`.
+    DataLoader or other iterable of such tuples, or a `torchsvm.data.Dataset`. Rows that a fitted
+    model is tested on are encoded as its own training rows were.
 
     Args:
         train: The training rows.
@@ -33,7 +35,7 @@ class SVMDataModule(LightningDataModule):
 
     def __init__(
         self,
-        train: Any,
+        train: Any = None,
         val: Any = None,
         test: Any = None,
         *,
@@ -45,8 +47,10 @@ class SVMDataModule(LightningDataModule):
         self.sources = {"train": train, "val": val, "test": test}
         self.schema, self.read_options = schema, read_options
         self._task = Classification(schema.classes) if schema else task
-        self.steps: Any = None  # the solver's batches, which the module puts here
-        self.sets: dict[str, Dataset] = {}
+        self.sets: dict[str, Dataset] = {}  # encoded as the training rows are
+        # `SVMModule` fills these in: its solver's batches, and the model that is to be scored.
+        self.solver_batches: Any = None
+        self.scored_model: Model | None = None
 
     @property
     def task(self) -> Task:
@@ -56,15 +60,24 @@ class SVMDataModule(LightningDataModule):
         return self._task
 
     def setup(self, stage: str | None = None) -> None:
-        for split, source in self.sources.items():
-            if source is not None and split not in self.sets:
-                self.sets[split] = self._open(source, is_training=split == "train")
+        """Other stages open their rows later, since a checkpoint's model may encode them."""
+        if stage not in (None, "fit") or "train" in self.sets:
+            return
+        if self.sources["train"] is None:
+            raise ValueError("this SVMDataModule was given no train rows")
+        train, task = self._open_training(self.sources["train"])
+        self._task = task
+        for split in ("val", "test"):
+            if (source := self.sources[split]) is not None:
+                self.sets[split] = self._open(source, task, self.schema, train.num_features)
+        self.sets["train"] = train
 
     def train_dataloader(self) -> Any:
-        return self.steps
+        return self.solver_batches
 
     def val_dataloader(self) -> Any:
-        return self._blocks("val") if "val" in self.sets else []
+        is_fitting = self.scored_model is None
+        return [] if is_fitting and "val" not in self.sets else self._blocks("val")
 
     def test_dataloader(self) -> "Blocks":
         return self._blocks("test")
@@ -72,43 +85,62 @@ class SVMDataModule(LightningDataModule):
     predict_dataloader = test_dataloader
 
     def _blocks(self, split: str) -> "Blocks":
-        if split not in self.sets:
-            raise ValueError(f"this SVMDataModule was given no {split} rows")
-        assert self.trainer is not None
-        return Blocks(self.sets[split], self.trainer.global_rank, self.trainer.world_size)
-
-    def _open(self, source: Any, is_training: bool) -> Dataset:
-        if isinstance(source, Dataset):
-            self._task = self._task or Classification(list(range(source.num_strata)))
-            return source
-        first = source[0] if isinstance(source, list | tuple) and source else source
-        if isinstance(first, str | os.PathLike):
-            return self._read(source, is_training)
-        if isinstance(source, tuple):
-            x, y, *weight = source
-            labels, codes = np.unique(y, return_inverse=True)
-            dataset = ArrayDataset(x, codes, len(labels), *weight)
-            dataset.check()
+        model, source = self.scored_model, self.sources[split]
+        if model is not None and source is None and self.read_options.get("holdout"):
+            self.setup()
+        own = self._task and (self._task.labels, self.schema)
+        if split in self.sets and (model is None or (model.task.labels, model.schema) == own):
+            rows = self.sets[split]
+        elif model is None or source is None:
+            raise ValueError(f"this SVMDataModule was given no {split} rows for this model")
         else:
-            dataset, labels = collect(source)
-        task = self._task = self._task or Classification(labels.tolist())
-        dataset.y, dataset.num_strata = task.encode(labels)[dataset.y], task.strata
-        if self.schema is not None:
-            dataset = ArrayDataset(self.schema.encode(dataset.x), dataset.y, task.strata)
-        return dataset
+            rows = self._open(source, model.task, model.schema, model.svm.in_features)
+        assert self.trainer is not None
+        return Blocks(rows, self.trainer.global_rank, self.trainer.world_size)
 
-    def _read(self, source: Any, is_training: bool) -> Dataset:
-        if is_training:
-            train, held_out, self.schema = data.read_training_data(source, **self.read_options)
-            self._task = Classification(self.schema.classes)
-            if held_out is not None and self.sources["val"] is None:
-                self.sets["val"] = held_out
-            return train
+    def _open_training(self, source: Any) -> tuple[Dataset, Task]:
+        if isinstance(source, Dataset):
+            return source, self._task or Classification(list(range(source.num_strata)))
+        if not _is_files(source):
+            rows, labels = _gather(source)
+            task = self._task or Classification(labels.tolist())
+            return _encoded(rows, labels, task, self.schema), task
+        train, held_out, self.schema = data.read_training_data(source, **self.read_options)
+        if held_out is not None:
+            self.sets["val"] = held_out
+        return train, Classification(self.schema.classes)
+
+    def _open(self, source: Any, task: Task, schema: Schema | None, width: int) -> Dataset:
+        if isinstance(source, Dataset):
+            return source
+        if not _is_files(source):
+            return _encoded(*_gather(source), task, schema)
         shared = {"cache_dir", "progress", *vars(data.ReadOptions())}
         options = {key: value for key, value in self.read_options.items() if key in shared}
-        assert self._task is not None
-        schema = self.schema or Schema(self._task.labels, self.sets["train"].num_features)
-        return data.read_data(source, schema, **options)
+        return data.read_data(source, schema or Schema(task.labels, width), **options)
+
+
+def _is_files(source: Any) -> bool:
+    first = source[0] if isinstance(source, list | tuple) and source else source
+    return isinstance(first, str | os.PathLike)
+
+
+def _gather(source: Any) -> tuple[ArrayDataset, np.ndarray]:
+    """Arrays or batches as `collect` gives them."""
+    if not isinstance(source, tuple):
+        return collect(source)
+    x, y, *weight = source
+    labels, codes = np.unique(y, return_inverse=True)
+    rows = ArrayDataset(x, codes, len(labels), *weight)
+    rows.check()
+    return rows, labels
+
+
+def _encoded(rows: ArrayDataset, labels: np.ndarray, task: Task, schema: Schema | None) -> Dataset:
+    x = rows.x if schema is None else schema.encode(rows.x)
+    encoded = ArrayDataset(x, task.encode(labels)[rows.y], task.strata, rows.weight)
+    encoded.on_disk = rows.on_disk and schema is None
+    return encoded
 
 
 class Blocks:

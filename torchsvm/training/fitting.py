@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from torchsvm.data.hashing import last_row_hashes
 from torchsvm.settings import Settings
 from torchsvm.solvers import State
+from torchsvm.solvers.plan import Feed
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.module import SVMModule
 from torchsvm.training.quiet import library_trainer
@@ -24,7 +25,10 @@ def fit(
     *,
     checkpoint: Path | None = None,
     progress: bool = False,
-    **attributes: Any,
+    feed: Feed = "solver",
+    start: State | None = None,
+    choices: dict[str, Any] | None = None,
+    is_trial: bool = False,
 ) -> SVMModule:
     """Train a module.
 
@@ -34,10 +38,10 @@ def fit(
         runner: A Trainer; or a device, for a Trainer that leaves no trace.
         checkpoint: Where a Trainer goes on from.
         progress: Whether a device's Trainer shows a progress bar.
-        attributes: Of `SVMModule`: ``feed``, ``start``, ``choices`` or ``is_trial``.
+        feed, start, choices, is_trial: See `SVMModule`.
     """
     module = SVMModule(**vars(settings))
-    vars(module).update(attributes)
+    module.feed, module.start, module.choices, module.is_trial = feed, start, choices, is_trial
     if isinstance(runner, Trainer):
         runner.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
         return module

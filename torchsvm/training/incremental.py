@@ -32,8 +32,10 @@ def learn_more(
     own, start = replace(settings, kernel=kernel), memory["solver"]
     if model.support is None:
         rows = SVMDataModule(data, task=model.task)
-        going_on = {"feed": "one pass", "start": start, "choices": memory["plan"]}
-        module = fit(own, rows, device, is_trial=True, **going_on)
+        choices = memory["plan"]
+        module = fit(
+            own, rows, device, feed="one pass", start=start, choices=choices, is_trial=True
+        )
         if start["spread"]:  # the scores grow as the model learns
             unseen = unseen.scaled(module.solver.memory()["spread"] / start["spread"])
     else:

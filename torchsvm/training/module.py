@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
 
 from torchsvm.data import Batch, Dataset
 from torchsvm.data.collect import collect, split_batch
@@ -27,7 +26,7 @@ from torchsvm.tasks.unseen import Unseen
 from torchsvm.training import resuming
 from torchsvm.training.calibrating import BRIEF, THOROUGH, own_scores, trial_scores
 from torchsvm.training.datamodule import SVMDataModule
-from torchsvm.training.progress import log_progress
+from torchsvm.training.progress import log_mean, log_progress
 from torchsvm.training.resuming import SolverOptimizer
 
 MODEL = "model."  # before the names of the model's tensors in a state dict
@@ -60,7 +59,6 @@ class SVMModule(LightningModule):
         self.automatic_optimization = False
         # The model's shape depends on the data. This carries its device and dtype until then.
         self.anchor = nn.Parameter(torch.zeros(1))
-        self.metric, self.loss = (MeanMetric().set_dtype(torch.float64) for _ in range(2))
         self.feed: Feed = "solver"
         self.start: State | None = None
         self.choices: dict[str, Any] | None = None
@@ -68,6 +66,7 @@ class SVMModule(LightningModule):
         self._model: Model | None = None  # as of the present step
         self._tried: tuple[int, Model] | None = None  # the step and the model of the last trials
         self._resumed: resuming.Origin | None = None
+        self._rows_id = 0  # of the dataset or loader that the solver was built on
 
     @property
     def model(self) -> Model:
@@ -105,58 +104,49 @@ class SVMModule(LightningModule):
             self.unseen = unseen
             model.calibration = model.task.calibrate(unseen, solver.plan.is_weighted)
 
+    def setup(self, stage: str) -> None:
+        self._show_model_to_data(stage != "fit")
+
     def configure_optimizers(self) -> SolverOptimizer:
-        trainer, source = self.trainer, getattr(self.trainer, "datamodule", None)
+        """Plans the fit and builds its solver, now that the data and the device are known."""
+        trainer, source = self.trainer, self._data_module()
         if trainer.precision not in ("32-true", "64-true"):
             raise ValueError(f"the solver needs precision 32 or 64, not {trainer.precision}")
+        if source is None:
+            trainer.fit_loop.setup_data()
+        rows = trainer.train_dataloader if source is None else source.sets["train"]
         resumed = self._resumed if trainer.ckpt_path else None
-        # A Trainer that is called again goes on from its step, so the solver does too.
-        if resumed or not (trainer.global_step and hasattr(self, "solver")):
+        # A Trainer that is called again goes on from its step, so on the same rows the solver does.
+        goes_on = trainer.global_step and not resumed and id(rows) == self._rows_id
+        if not goes_on:
             with full_precision(self.device):
-                self._set_up(source if isinstance(source, SVMDataModule) else None, resumed)
-        if isinstance(source, SVMDataModule):
-            source.steps = Steps(self.solver)
+                self._set_up(source, resumed)
+        self._rows_id = id(rows)
+        if source is not None:
+            source.solver_batches = SolverBatches(self.solver)
         return SolverOptimizer(self.anchor, self.solver, self.data)
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
-        """Solvers and models move the rows themselves. Only a user's targets need encoding."""
-        if isinstance(batch, Tensor | Batch):
-            return batch
-        x, targets, *weight = split_batch(batch)
-        task = self.solver.task if self.trainer.training else self._snapshot().task
-        return Batch(x, task.encode(targets), *weight)
 
     def training_step(self, batch: Any, batch_index: int) -> None:
         solver, before = self.solver, self.solver.steps
+        step = partial(solver.step, _encoded(batch, solver.task))
         with full_precision(self.device):
-            self.optimizers().step(closure=partial(solver.step, batch))  # type: ignore[union-attr]
+            self.optimizers().step(closure=step)  # type: ignore[union-attr]
         if solver.steps != before:
             self._model = None
         self.trainer.should_stop |= solver.should_stop
         log_progress(self, self.global_step)
 
-    def validation_step(self, batch: Batch, batch_index: int) -> None:
-        model = self._snapshot()
-        targets, first = torch.as_tensor(batch.y, device=model.svm.coef.device), 0
-        for scores in model.score_chunks(batch.x):
-            y = targets[first : (first := first + len(scores))]
-            self.metric.update(model.task.row_metric(model.task.decide(scores), y).to(self.device))
-            losses = model.task.loss_and_slope(scores.T, y.clamp_min(0))[0].sum(0)
-            self.loss.update(losses[y >= 0].to(self.device))  # an unknown label has no loss
+    def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
+        self._evaluate("val", batch)
 
-    test_step = validation_step
+    def test_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
+        self._evaluate("test", batch)
 
-    def predict_step(self, batch: Batch | Tensor, batch_index: int) -> list[Any]:
-        """Labels."""
-        model = self._snapshot()
-        indices = model.predict(batch if isinstance(batch, Tensor) else batch.x)
+    def predict_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> list[Any]:
+        """Labels, for a batch of rows with or without their targets."""
+        model, x = self._snapshot(), batch[0] if isinstance(batch, tuple | list) else batch
+        indices = model.predict(x.flatten(1) if isinstance(x, Tensor) else x)
         return [model.task.labels[index] for index in indices.tolist()]
-
-    def on_validation_epoch_end(self) -> None:
-        self._log_means("val")
-
-    def on_test_epoch_end(self) -> None:
-        self._log_means("test")
 
     def on_fit_end(self) -> None:
         from sklearn.exceptions import ConvergenceWarning
@@ -172,6 +162,7 @@ class SVMModule(LightningModule):
         )
         if not (solver.converged or is_meant or self.feed == "one pass"):
             advice = "raise max_iter or tol, lower C, or scale the features"
+            advice = advice if solver.should_stop else "one of the Trainer's limits ended it"
             message = f"training stopped after {solver.steps:,} steps, unconverged: {advice}"
         if message and trainer.is_global_zero:
             warnings.warn(message, ConvergenceWarning, stacklevel=1)
@@ -198,6 +189,7 @@ class SVMModule(LightningModule):
         """The model takes its shape from the state, so any module of this class can load it."""
         if tensors := prefixed(state, prefix + MODEL):
             self._model = self._unpacked(tensors)
+            self._show_model_to_data(self._trainer is not None and self.trainer.state.fn != "fit")
         others = {k: v for k, v in state.items() if not k.startswith(prefix + MODEL)}
         super()._load_from_state_dict(others, prefix, *rest)
 
@@ -214,9 +206,13 @@ class SVMModule(LightningModule):
         if source is not None:
             self.data, task, self.schema = source.sets["train"], source.task, source.schema
         else:
-            trainer.fit_loop.setup_data()
             self.data, labels = collect(trainer.train_dataloader or [])
             task, self.schema = Classification(labels.tolist()), None
+        recorded = self.settings.arguments()
+        edited = {
+            k: self.hparams[k] for k in recorded if self.hparams.get(k, recorded[k]) != recorded[k]
+        }
+        self.settings = replace(self.settings, **edited)  # as a tuner edits hparams
         if resumed:
             resuming.refuse_other_settings(self.settings, resumed.settings)
         choices = resumed.choices if resumed else self.choices
@@ -255,14 +251,31 @@ class SVMModule(LightningModule):
         }
         return self._model
 
-    def _log_means(self, split: str) -> None:
-        for name, mean in {self._snapshot().task.metric: self.metric, "loss": self.loss}.items():
-            # The metric has already summed over the processes, so all of them log the same value.
-            self.log(f"{split}_{name}", mean.compute(), prog_bar=name != "loss", sync_dist=True)
-            mean.reset()
+    def _evaluate(self, split: str, batch: Any) -> None:
+        model = self._snapshot()
+        (x, targets, _), task, first = _encoded(batch, model.task), model.task, 0
+        sums, y = torch.zeros(2, device=model.svm.coef.device), torch.as_tensor(targets)
+        for scores in model.score_chunks(x):
+            part = y[first : (first := first + len(scores))].to(scores.device)
+            losses = task.loss_and_slope(scores.T, part.clamp_min(0))[0].sum(0)
+            sums[0] += task.row_metric(task.decide(scores), part).sum()
+            sums[1] += losses[part >= 0].sum()  # an unknown target has no loss
+        counts = len(y), int((y >= 0).sum())
+        for name, total, count in zip((task.metric, "loss"), sums, counts, strict=True):
+            log_mean(self, f"{split}_{name}", total / max(count, 1), count)
+
+    def _data_module(self) -> SVMDataModule | None:
+        source = getattr(self._trainer, "datamodule", None)
+        return source if isinstance(source, SVMDataModule) else None
+
+    def _show_model_to_data(self, is_scored: bool) -> None:
+        """Outside a fit, rows must be encoded as the model's own were."""
+        if source := self._data_module():
+            is_fitted = self._model is not None or hasattr(self, "solver")
+            source.scored_model = self._snapshot() if is_scored and is_fitted else None
 
 
-class Steps:
+class SolverBatches:
     """A solver's batches as a loader. It has a length, so Lightning never draws one ahead."""
 
     def __init__(self, solver: Solver) -> None:
@@ -284,6 +297,14 @@ class Steps:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """There is nothing to restore; see `state_dict`."""
+
+
+def _encoded(batch: Any, task: Task) -> Any:
+    """A batch of a user's loader as solvers take it. Their own batches already are."""
+    if isinstance(batch, Tensor | Batch):
+        return batch
+    x, targets, *weight = split_batch(batch)
+    return Batch(x, task.encode(targets), *weight)
 
 
 def _as_state(description: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:

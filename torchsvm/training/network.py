@@ -10,12 +10,12 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torchmetrics.classification import MulticlassAccuracy
 
 from torchsvm.nn.backbones import features_of
 from torchsvm.nn.head import SVMHead
 from torchsvm.nn.loss import HingeLoss
-from torchsvm.training.progress import log_progress
+from torchsvm.training.datamodule import SVMDataModule
+from torchsvm.training.progress import log_mean, log_progress
 from torchsvm.training.stored_parts import restore_part, store_part
 
 PARTS = ("backbone", "head", "loss", "optimizer", "lr_scheduler")
@@ -46,7 +46,6 @@ class NetworkModule(LightningModule):
         super().__init__()
         self.backbone, self.head, self.loss = backbone, head, loss or HingeLoss()
         self.make_optimizer, self.make_scheduler, self.interval = optimizer, lr_scheduler, interval
-        self.accuracy = MulticlassAccuracy(head.num_classes, average="micro", validate_args=False)
         self.recent_loss = torch.zeros(())
         makers = {"optimizer": optimizer, "lr_scheduler": lr_scheduler}
         words = {f"{name}_call": _call_in_words(maker) for name, maker in makers.items() if maker}
@@ -73,11 +72,19 @@ class NetworkModule(LightningModule):
             raise ValueError("the loss is NaN or infinite: lower the learning rate")
         self.log("train_loss", self.recent_loss, sync_dist=True)
 
-    def validation_step(self, batch: Any, batch_index: int) -> None:
+    def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
         self._evaluate("val", batch)
 
-    def test_step(self, batch: Any, batch_index: int) -> None:
+    def test_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
         self._evaluate("test", batch)
+
+    def predict_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> Tensor:
+        """Class scores, for a batch of inputs with or without their targets."""
+        return self(batch[0] if isinstance(batch, tuple | list) else batch)
+
+    def setup(self, stage: str) -> None:
+        if isinstance(getattr(self.trainer, "datamodule", None), SVMDataModule):
+            raise ValueError("an SVMDataModule feeds SVMModule; give NetworkModule DataLoaders")
 
     def configure_optimizers(self) -> Any:
         optimizer = self.make_optimizer([p for p in self.parameters() if p.requires_grad])
@@ -109,11 +116,10 @@ class NetworkModule(LightningModule):
 
     def _evaluate(self, split: str, batch: Any) -> None:
         scores, y = self(batch[0]), batch[1]
-        self.accuracy.update(scores.argmax(-1), y)
-        self.log(f"{split}_accuracy", self.accuracy, prog_bar=True)
+        log_mean(self, f"{split}_accuracy", (scores.argmax(-1) == y).float().mean(), len(y))
         # A label that training never saw is negative, and has no loss.
         loss = self.loss(scores, y.where(y >= 0, getattr(self.loss, "ignore_index", 0)), *batch[2:])
-        self.log(f"{split}_loss", loss, batch_size=len(y), sync_dist=True)
+        log_mean(self, f"{split}_loss", loss, len(y))
 
 
 def _call_in_words(maker: Any) -> str:

@@ -10,13 +10,25 @@ MAX_RECORDS = 400  # about as many as a picture has room for
 RECORD_SHARE = 1 / 30  # of the steps so far, between records; so a curve is smooth on a log scale
 
 
+def log_mean(module: Any, name: str, mean: Any, rows: int) -> None:
+    """Log a batch's mean, which Lightning averages over the rows of all batches and processes."""
+    # It averages the processes' counts as whole numbers, so they must divide by the processes.
+    size, is_shown = rows * module.trainer.world_size, not name.endswith("_loss")
+    module.log(name, mean, prog_bar=is_shown, batch_size=size, sync_dist=True)
+
+
+def monitored(callbacks: Any) -> list[str]:
+    """The figures that callbacks such as EarlyStopping and ModelCheckpoint watch."""
+    return [name for callback in callbacks if (name := getattr(callback, "monitor", None))]
+
+
 def log_progress(module: Any, step: int) -> None:
-    """Log the module's `progress`, only at those steps at which the Trainer passes it on."""
-    trainer = module.trainer
-    is_due = trainer.should_stop or (
-        trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0
-    )
-    if is_due and (trainer.loggers or trainer.progress_bar_callback):
+    """Log the module's `progress`, only at those steps at which something will read it."""
+    trainer, every = module.trainer, module.trainer.log_every_n_steps
+    is_shown = trainer.loggers or trainer.progress_bar_callback
+    is_due = trainer.should_stop or (every and step % every == 0)
+    is_monitored = any(not name.startswith("val_") for name in monitored(trainer.callbacks))
+    if is_monitored or (is_shown and is_due):
         figures = {"train_loss" if k == "loss" else k: v for k, v in module.progress.items()}
         module.log_dict(figures, prog_bar=True, on_step=True, on_epoch=False)
 

@@ -1,9 +1,12 @@
 """A solver's state in Lightning's checkpoints, and whether a run may go on from one."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,8 +18,9 @@ from torchsvm.settings import Settings
 from torchsvm.solvers import Solver
 
 VERSION = 2  # version 1 held the plan as a sentence
-# These leave the objective as it is. Class weights are compared once they are matched to classes.
-MAY_CHANGE = ("max_iter", "tol", "probability", "memory_mb", "class_weight")
+# These leave the solution as it is. Class weights are compared once they are matched to classes.
+MAY_CHANGE = ("max_iter", "probability", "memory_mb", "class_weight")
+CHECKED_TARGETS = 1 << 16  # evenly spaced; a new order changes nearly all of them
 
 
 class CannotResumeError(ValueError):
@@ -36,6 +40,15 @@ class SolverOptimizer(torch.optim.Optimizer):
     def __init__(self, anchor: nn.Parameter, solver: Solver, data: Dataset) -> None:
         super().__init__([anchor], {})
         self.solver, self.shape = solver, [data.num_features, *data.stratum_sizes.tolist()]
+        self.data = data
+
+    @cached_property
+    def targets(self) -> int:
+        """A checksum that tells reordered rows. A user's loader may reorder them as it likes."""
+        if self.solver.plan.feed == "loader":
+            return 0
+        rows = np.arange(0, len(self.data), 1 + len(self.data) // CHECKED_TARGETS)
+        return zlib.crc32(self.data.strata_of(rows).astype(np.int64).data)
 
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """The closure hands its batch to the solver, which needs no autograd."""
@@ -46,6 +59,7 @@ class SolverOptimizer(torch.optim.Optimizer):
         return {
             "version": VERSION,
             "data": self.shape,
+            "targets": self.targets,
             "weights": plan.weights.tolist(),
             "plan": plan.choices(),
             "solver": self.solver.state_dict(),
@@ -55,8 +69,11 @@ class SolverOptimizer(torch.optim.Optimizer):
         weights = self.solver.plan.weights.tolist()
         if state_dict["version"] == 1:
             state_dict = state_dict | {"data": state_dict["fingerprint"][:-1], "weights": weights}
-        if state_dict["data"] != self.shape:
-            raise CannotResumeError("the checkpoint is of other data")
+        if (
+            state_dict["data"] != self.shape
+            or state_dict.get("targets", self.targets) != self.targets
+        ):
+            raise CannotResumeError("the checkpoint is of other data, or of rows in another order")
         if state_dict["weights"] != weights:
             raise CannotResumeError("the checkpoint has another class_weight")
         for name in (*self.solver.SAVED, *self.solver.COUNTERS):

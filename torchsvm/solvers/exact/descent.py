@@ -38,7 +38,7 @@ LEAST_EPOCH_ROWS = 1000  # so that a tiny problem gets enough steps too
 RESCORE_ROWS = 2048  # at a time, between looks at whether the rest can be skipped
 REGATHER_AT = 0.8  # of the open problems; dropping fewer would not repay copying the rest
 SIZED_ROWS = 32  # tell the size of kernel values within a factor of two
-FEW_ROWS = 500  # in a class; a quarter of them makes a model much like the final one
+FEW_ROWS = 300  # in a class; a quarter of them makes a model much like the final one
 COMPARED_ROWS = 64  # the same in both passes, so that their noise cancels
 STEP_WORK = 3e6  # a step's fixed cost, in kernel values
 
@@ -184,7 +184,7 @@ class DualDescent:
         duals, bias = self.result()
         unseen = torch.full_like(duals.scores, torch.nan)
         if 0 < (first := self.size - self.early_scores.shape[2]) < self.size:
-            mean, deviation = self._moments(first)
+            mean, deviation = _moments(self._first_scores(first))
             unseen[..., first:] = self.early_scores * deviation + mean + bias
         outputs = duals.coef.shape[1]
         single = duals.map(lambda values: values.flatten(0, 1)[:, None])
@@ -201,14 +201,12 @@ class DualDescent:
             flat[chosen] = torch.where(scores.isnan(), flat[chosen], scores)
         return unseen
 
-    def _moments(self, rows: int) -> tuple[Tensor, Tensor]:
-        """The first rows' mean score and mean deviation, by which two passes compare."""
-        support, rows = positions(self.duals.coef.any(1)), min(rows, COMPARED_ROWS)
+    def _first_scores(self, rows: int) -> Tensor:
+        """Those of the first few rows, computed afresh, since screened rows' are out of date."""
+        support = positions(self.duals.coef.any(1))
         centres = self.tiles.as_centres(self._embedded(self.rows.gather(1, support)))
-        coef = take(self.duals.coef, support)
-        scores = self.tiles.expand(coef, centres, self._embedded(self.rows[:, :rows]))
-        mean = scores.mean(2, keepdim=True)
-        return mean, (scores - mean).abs_().mean(2, keepdim=True).clamp_min_(1e-30)
+        some = self._embedded(self.rows[:, : min(rows, COMPARED_ROWS)])
+        return self.tiles.expand(take(self.duals.coef, support), centres, some)
 
     def state_dict(self) -> dict[str, Any]:
         self._put_back()
@@ -279,7 +277,7 @@ class DualDescent:
         self._rescore(duals, problems, bias, rho, may_skip=is_recheck)
         self.duals.scores[problems, :, :seen] = duals.scores
         if 0 < before < seen == self.size:
-            mean, deviation = self._moments(before)
+            mean, deviation = _moments(self.duals.scores[..., : min(before, COMPARED_ROWS)])
             self.early_scores = (self.duals.scores[..., before:] - mean) / deviation
         move = duals.move(bias, rho)
         near = (duals.distance_to_margin(bias) < SCREEN) | duals.is_free() | _moves(move, rho)
@@ -379,6 +377,12 @@ class DualDescent:
 
     def _embedded(self, rows: Tensor) -> Tensor:
         return self.embedded.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def _moments(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the mean deviation, by which two passes' scores for the same rows compare."""
+    mean = scores.mean(2, keepdim=True)
+    return mean, (scores - mean).abs_().mean(2, keepdim=True).clamp_min_(1e-30)
 
 
 def _moves(move: Tensor, rho: Tensor, beyond: float = 1e-4) -> Tensor:

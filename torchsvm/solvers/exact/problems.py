@@ -112,7 +112,11 @@ def positions(mask: Tensor, at_least: int = 0) -> Tensor:
     """
     count = max(at_least, int(mask.sum(1).max())) if len(mask) else 0
     unit = 1 << max(3, count.bit_length() - 4) if count < 4096 else 512
-    return mask.sort(dim=1, descending=True, stable=True).indices[:, : -(-count // unit) * unit]
+    # Counting gives each position its place several times sooner than a stable sort would.
+    every, trues = torch.arange(mask.shape[1], device=mask.device), mask.cumsum(1)
+    places = torch.where(mask, trues - 1, trues[:, -1:] + every - trues)
+    ordered = torch.empty_like(places).scatter_(1, places, every.expand_as(places))
+    return ordered[:, : -(-count // unit) * unit]
 
 
 def total(values: Tensor) -> Tensor:

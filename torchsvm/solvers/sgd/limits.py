@@ -37,18 +37,20 @@ def value_limits(sample: Any, like: Tensor) -> Tensor:
 def without_outliers(sample: Any, limits: Tensor) -> Any:
     """The rows that lie inside the limits; or, if that would leave few, all of them cut to size."""
     cut = within(sample, limits)
-    if isinstance(sample, np.ndarray):
-        is_inside = (cut == tensor_like(sample, cut)).all(1).numpy(force=True)
-        cut = cut.numpy(force=True)
-    else:
-        is_inside = np.diff((cut != sample).indptr) == 0
+    is_inside = ~was_cut(sample, cut)
+    cut = cut.numpy(force=True) if isinstance(cut, Tensor) else cut
     return cut[is_inside] if 0.5 < is_inside.mean() < 1 else cut
 
 
-def within(x: Any, limits: Tensor | None) -> Any:
+def was_cut(x: Any, cut: Any) -> np.ndarray:
+    """For each row, whether `within` changed it."""
+    if isinstance(cut, Tensor):
+        return (cut != tensor_like(x, cut)).any(1).numpy(force=True)
+    return np.diff((cut != x).indptr) > 0
+
+
+def within(x: Any, limits: Tensor) -> Any:
     """The rows, cut to the limits."""
-    if limits is None:
-        return x
     if not hasattr(x, "indptr"):
         # Limits for all values were taken from sparse rows, and suit dense ones too.
         return torch.clamp(tensor_like(x, limits), *limits)

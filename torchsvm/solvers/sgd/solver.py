@@ -14,7 +14,7 @@ from torchsvm.nn.kernels import traits_of
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.solvers.plan import Plan
 from torchsvm.solvers.sgd import setup
-from torchsvm.solvers.sgd.limits import value_limits, within, without_outliers
+from torchsvm.solvers.sgd.limits import REACH, value_limits, was_cut, within, without_outliers
 from torchsvm.solvers.sgd.transfer import resident_if_it_fits, to_device
 from torchsvm.solvers.sgd.whitening import (
     MAX_FULL_WIDTH,
@@ -107,7 +107,7 @@ class SGDSolver(Solver):
             return
         x, y, weight = (to_device(part, self.like.device) for part in batch)
         weight = self.stratum_weights[y] if weight is None else self.stratum_weights[y] * weight
-        x, weight = within(x, self.limits), weight.to(self.like)
+        x, weight = self._tamed(x, weight.to(self.like))
         gradient, loss, mass = self._gradient(x, y, weight)
         # A short batch counts for what it holds, and no more.
         gradient, fullness = gradient / self.batch_weight, mass / self.batch_weight
@@ -180,6 +180,16 @@ class SGDSolver(Solver):
         self.steps = self.first_step = 0
         self.next_check, self.movement = FIRST_CHECK, 1.0
         self.done = self.converged = False
+
+    def _tamed(self, x: Any, weight: Tensor) -> tuple[Any, Tensor]:
+        """A power of an outlier is still huge once it is cut, so its row weighs that much less."""
+        if self.limits is None:
+            return x, weight
+        cut, degree = within(x, self.limits), traits_of(self.kernel).degree
+        if degree > 1:
+            is_cut = torch.from_numpy(was_cut(x, cut)).to(weight.device)
+            weight = torch.where(is_cut, weight / REACH**degree, weight)
+        return cut, weight
 
     def _gradient(self, x: Any, y: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The negated gradient, the loss and the weight of the batch, summed over all processes."""
