@@ -88,3 +88,15 @@ def test_stopped_runs_resume(run, tmp_path, monkeypatch):
         torchsvm.load_network(out)(x).argmax(1) for out in ("whole", f"stopped/{run}")
     )
     assert (whole == resumed).float().mean() > (0.8 if run == "network" else 0.97)
+
+
+def test_a_stopped_run_never_goes_on_with_rows_that_now_scale_differently(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
+    rows = dict(np.load("rows.npz"))
+    rows["x"][5, 1] = -9999
+    np.savez("rows.npz", **rows)
+    with pytest.raises(SystemExit):
+        main(["fit", "--out", "stopped/exact", "--resume"])
+    assert "start again with --overwrite" in capsys.readouterr().err

@@ -225,6 +225,12 @@ class Job:
     def _train(self) -> Model:
         resumes = self.config.resume and self.folder.has_own_checkpoint()
         advice = f"To go on: torchsvm fit --out {self.folder.path} --resume"
+        schema = self.sources.schema
+        if resumes and schema and schema.has_extremes and not self.checkpoints.has_checksum():
+            raise ValueError(
+                "cannot resume: the run began under a release that scaled columns by their extreme "
+                "values too; start again with --overwrite"
+            )
         fit: Callable[..., Any]
         if self.is_end_to_end:
             fit = end_to_end.fitter(self.settings, self.network, self.sources, self.trainer)

@@ -45,6 +45,11 @@ class Schema(Preprocessing):
         (batch,) = ChunkEncoder(self).batches([chunk], labels=False)
         return batch.x
 
+    @property
+    def has_extremes(self) -> bool:
+        """Whether some training cells were left out of the scaling."""
+        return any(EXTREME in note for note in (*self.notes, *(c.note for c in self.columns)))
+
     def describe(self, most: int = 60) -> str:
         """How the input was read, a line a column. Wide tables list only the unusual ones."""
         summary = f"{self.num_features:,} {'sparse ' * self.is_sparse}features"

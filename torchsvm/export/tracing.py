@@ -18,7 +18,7 @@ from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import KernelBasis
 
-OPSET = 18
+OPSET = 18  # the lowest that torch's exporter writes without converting
 MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 FLOAT32_REACH = 1000  # deviations from 0; beyond, float32 blurs a column such as a timestamp
 CDIST = torch.ops.aten.cdist.default

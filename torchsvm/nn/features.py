@@ -9,7 +9,7 @@ from torchsvm.nn.kernels import Device, Gamma, GammaKernel, RBFKernel, traits_of
 from torchsvm.nn.moments import RunningMoments, discount_drift
 from torchsvm.precision import at_least_float32, without_autocast
 
-LANDMARK_STEP = 0.2
+LANDMARK_STEP = 0.2  # of the way to its rows' mean; a full k-means step would outrun the weights
 # A kernel's features have unit length, far shorter than a hidden layer's. These gains let a head
 # on a map that follows a backbone keep up at that backbone's learning rate.
 FOURIER_GAIN = 2.0

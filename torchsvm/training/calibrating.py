@@ -30,7 +30,7 @@ class Effort(NamedTuple):
 
 
 BRIEF = Effort(4, 1000, 30)  # large data takes one trial, on three quarters of the rows
-THOROUGH = Effort(5, CALIBRATION_ROWS, 1000)
+THOROUGH = Effort(5, CALIBRATION_ROWS, 1000)  # five folds, as in LIBSVM
 
 
 def own_scores(model: Model, solver: Solver, data: Dataset) -> Unseen | None:

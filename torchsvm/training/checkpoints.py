@@ -72,11 +72,12 @@ class Checkpoints(Callback):
             raise ValueError(f"cannot resume from {self.path}: {error}") from None
         except CONTENT_ERRORS as error:
             # A ValueError has its own message, and one with a checksum is as it was written.
-            if self.has_trained or isinstance(error, ValueError) or self._has_checksum():
+            if self.has_trained or isinstance(error, ValueError) or self.has_checksum():
                 raise
             raise _damaged(self.path, cause_of(error)) from None
 
-    def _has_checksum(self) -> bool:
+    def has_checksum(self) -> bool:
+        """Release 0.2 wrote none."""
         return CHECKSUM in torch.load(self.path, "cpu", weights_only=True, mmap=True)
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:

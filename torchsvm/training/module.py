@@ -175,9 +175,8 @@ class SVMModule(LightningModule):
         model = self._unpacked(prefixed(checkpoint["state_dict"], MODEL))
         self._resumed = resuming.origin_of(checkpoint, model)
         stored = self._resumed.settings
-        self.settings = replace(
-            stored, **{name: getattr(self.settings, name) for name in self.given}
-        )
+        given = {name: getattr(self.settings, name) for name in self.given}
+        self.settings = replace(stored, **given)
         self.save_hyperparameters(self.settings.arguments())
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
@@ -208,11 +207,10 @@ class SVMModule(LightningModule):
         else:
             self.data, labels = collect(trainer.train_dataloader or [])
             task, self.schema = Classification(labels.tolist()), None
-        recorded = self.settings.arguments()
-        edited = {
-            k: self.hparams[k] for k in recorded if self.hparams.get(k, recorded[k]) != recorded[k]
-        }
-        self.settings = replace(self.settings, **edited)  # as a tuner edits hparams
+        # Tuners set an option by editing hparams.
+        recorded = self.settings.arguments().items()
+        edited = {k: self.hparams[k] for k, v in recorded if self.hparams.get(k, v) != v}
+        self.settings = replace(self.settings, **edited)
         if resumed:
             resuming.refuse_other_settings(self.settings, resumed.settings)
         choices = resumed.choices if resumed else self.choices

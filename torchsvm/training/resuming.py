@@ -13,7 +13,7 @@ from torch import nn
 from torchsvm.data import Dataset
 from torchsvm.model.fitted import Model
 from torchsvm.model.packing import choices_behind
-from torchsvm.nn.kernel_names import describe_kernel
+from torchsvm.nn.kernel_names import describe_kernel, kernel_in_words
 from torchsvm.settings import Settings
 from torchsvm.solvers import Solver
 
@@ -68,6 +68,8 @@ class SolverOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         weights = self.solver.plan.weights.tolist()
         if state_dict["version"] == 1:
+            if kernel_in_words(self.solver.plan.kernel) not in state_dict["fingerprint"][-1]:
+                raise CannotResumeError("the checkpoint is of other data, which gave another gamma")
             state_dict = state_dict | {"data": state_dict["fingerprint"][:-1], "weights": weights}
         if (
             state_dict["data"] != self.shape

@@ -63,7 +63,8 @@ class ExactSolver(Solver):
         super().__init__(plan, data, device, ranks, start)
         settings, (self.x, targets, self.weight) = plan.settings, data.load()
         self.y, self.trial_rows = torch.from_numpy(targets).to(device), len(data)
-        weight = self.stratum_weights[self.y]
+        self.strata = torch.from_numpy(data.strata_of(np.arange(len(data)))).to(device)
+        weight = self.stratum_weights[self.strata]
         weight = weight if self.weight is None else weight * tensor_like(self.weight, weight)
         self.rows = TrainingRows(plan, self.kernel, self.x, self.like)
         shuffled = np.random.default_rng(settings.seed).permutation(len(data))
@@ -106,7 +107,7 @@ class ExactSolver(Solver):
     def machine(self) -> Machine:
         coef, bias, _ = self._solution(with_unseen=False)
         support = self._support(coef)
-        sizes = self.y[support].bincount(minlength=self.task.strata).tolist()
+        sizes = self.strata[support].bincount(minlength=self.task.strata).tolist()
         coef = coef[support].to(self._summing_dtype(coef[support], support))
         vectors = rows_like(self.x[support.cpu().numpy()], coef)
         kernel = (
@@ -211,7 +212,7 @@ class ExactSolver(Solver):
     def _support(self, coef: Tensor) -> Tensor:
         """The rows that are support vectors, sorted by stratum."""
         rows = coef.any(1).nonzero()[:, 0]
-        return rows[self.y[rows].argsort(stable=True)]
+        return rows[self.strata[rows].argsort(stable=True)]
 
     def _places(self, stack: DualStack) -> Tensor:
         """Where a stack's real coefficients lie among all ``(rows, slots)``."""
@@ -254,7 +255,7 @@ class ExactSolver(Solver):
     @cached_property
     def draft(self) -> Solution:
         """All stacks, solved on a sample. Only a run that is looked at early pays for it."""
-        strata = self.y[self.order]
+        strata = self.strata[self.order]
         counts, by_stratum = (
             strata.bincount(minlength=self.task.strata),
             strata.argsort(stable=True),
@@ -262,7 +263,7 @@ class ExactSolver(Solver):
         share = min(DRAFT_SHARE, MAX_DRAFT_ROWS / len(strata))
         quotas = (counts * share).long().clamp_min(LEAST_DRAFT_ROWS).minimum(counts)
         place = by_stratum.argsort() - (counts.cumsum(0) - counts)[strata]
-        cost = self.cost * (counts / quotas.clamp_min(1)).to(self.cost)[self.y]
+        cost = self.cost * (counts / quotas.clamp_min(1)).to(self.cost)[self.strata]
         draft = copy.copy(self)
         draft.ranks, settings = Ranks(), replace(self.plan.settings, max_iter=-1)
         draft.plan = replace(self.plan, settings=settings)
@@ -280,7 +281,7 @@ class ExactSolver(Solver):
         some = embedded[support[:: 1 + len(support) // CHECKED_ROWS]][None]
         typical = tiles.tile(tiles.as_centres(some), some).abs().mean()
         sums = coef.new_zeros(self.task.strata, self.task.slots)
-        largest = sums.index_add_(0, self.y[support], coef.abs()).max()
+        largest = sums.index_add_(0, self.strata[support], coef.abs()).max()
         rounding = torch.finfo(coef.dtype).eps * typical * largest
         return torch.float64 if rounding > self.controls.tolerance / 4 else coef.dtype
 
