@@ -1,4 +1,4 @@
-"""What release 0.2.0 wrote, at commit 072362f. Never regenerate these files."""
+"""What releases 0.2.0 (commit 072362f) and 0.3.0 (55a2a12) wrote. Never regenerate these files."""
 
 import json
 import pickle
@@ -14,73 +14,89 @@ from scipy import sparse
 import torchsvm
 from torchsvm.cli import main
 
-RELEASE = Path(__file__).parent / "stored/release-0.2.0"
-EXPECTED = json.loads((RELEASE / "expected.json").read_text())
-PICKLES = [name for name in EXPECTED if name != "backbone"]
+STORED = Path(__file__).parent / "stored"
+FIRST = STORED / "release-0.2.0"  # it holds the rows that all were trained on
+PICKLES = sorted(path.stem for path in FIRST.glob("pickles/*") if path.stem != "unfitted")
+
+
+@pytest.fixture(params=["0.2.0", "0.3.0"])
+def release(request):
+    return STORED / f"release-{request.param}"
+
+
+def expected_of(release, name):
+    return json.loads((release / "expected.json").read_text())[name]
+
+
+def work_in_a_copy(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
+    shutil.copy(FIRST / "rows.npz", ".")
 
 
 def rows_for(name):
-    x = np.load(RELEASE / "rows.npz")["x"]
+    x = np.load(FIRST / "rows.npz")["x"]
     if name == "table":
-        return pd.read_csv(RELEASE / "table.csv")
+        return pd.read_csv(FIRST / "table.csv")
     if name.startswith("sparse"):
         return sparse.csr_array(np.c_[x, np.zeros((len(x), 60), np.float32)])
     return pd.DataFrame(x, columns=list("abcd")) if name == "exact" else x
 
 
-def unpickled(name):
-    return pickle.loads((RELEASE / f"pickles/{name}.pkl").read_bytes())
+def unpickled(release, name):
+    return pickle.loads((release / f"pickles/{name}.pkl").read_bytes())
 
 
-def assert_predicts_as_it_did(model, name):
-    rows, expected = rows_for(name)[-12:], EXPECTED[name]
+def assert_predicts_as_it_did(release, model, name):
+    rows, expected = rows_for(name)[-12:], expected_of(release, name)
     assert model.predict(rows).tolist() == expected["labels"]
     np.testing.assert_allclose(model.decision_function(rows), expected["scores"], atol=1e-4)
     np.testing.assert_allclose(model.predict_proba(rows), expected["probabilities"], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["exact", "exact-linear", "nystrom", "table"])
-def test_model_folders_open(name):
-    assert_predicts_as_it_did(torchsvm.load(RELEASE / "models" / name), name)
+def test_model_folders_open(release, name):
+    assert_predicts_as_it_did(release, torchsvm.load(release / "models" / name), name)
 
 
 @pytest.mark.parametrize("name", PICKLES)
-def test_pickles_open_and_can_be_stored_again(name, tmp_path):
-    model = unpickled(name)
-    assert_predicts_as_it_did(model, name)
-    assert_predicts_as_it_did(pickle.loads(pickle.dumps(model)), name)
+def test_pickles_open_and_can_be_stored_again(release, name, tmp_path):
+    model = unpickled(release, name)
+    assert_predicts_as_it_did(release, model, name)
+    assert_predicts_as_it_did(release, pickle.loads(pickle.dumps(model)), name)
     model.save(tmp_path)
-    assert_predicts_as_it_did(torchsvm.load(tmp_path), name)
+    assert_predicts_as_it_did(release, torchsvm.load(tmp_path), name)
 
 
 @pytest.mark.parametrize("name", ["exact", "exact-linear", "nystrom", "fourier", "sparse-linear"])
-def test_pickles_go_on_learning(name):
-    model, x, y = unpickled(name), rows_for(name), np.load(RELEASE / "rows.npz")["y"]
+def test_pickles_go_on_learning(release, name):
+    model, x, y = unpickled(release, name), rows_for(name), np.load(FIRST / "rows.npz")["y"]
     before = model.predict(x)
     model.partial_fit(x[120:], y[120:])
     assert np.mean(model.predict(x) == before) > 0.75
     assert model.score(x, y) > np.mean(before == y) - 0.02
 
 
-def test_a_pickled_exact_linear_model_keeps_its_support_vectors():
-    model = unpickled("exact-linear")
+def test_a_pickled_exact_linear_model_keeps_its_support_vectors(release):
+    model = unpickled(release, "exact-linear")
     np.testing.assert_array_equal(model.support_vectors_, rows_for("exact-linear")[model.support_])
 
 
-def test_an_unfitted_pickle_fits():
-    model, rows = unpickled("unfitted"), np.load(RELEASE / "rows.npz")
+def test_an_unfitted_pickle_fits(release):
+    model, rows = unpickled(release, "unfitted"), np.load(FIRST / "rows.npz")
     assert model.C == 7
     assert model.fit(rows["x"], rows["y"]).score(rows["x"], rows["y"]) > 0.7
 
 
-def test_a_run_with_a_backbone_opens():
-    scores = torchsvm.load_network(RELEASE / "models/backbone")(torch.tensor(rows_for("")[-12:]))
-    np.testing.assert_allclose(scores.detach(), EXPECTED["backbone"]["scores"], atol=1e-3)
+def test_a_run_with_a_backbone_opens(release):
+    scores = torchsvm.load_network(release / "models/backbone")(torch.tensor(rows_for("")[-12:]))
+    np.testing.assert_allclose(
+        scores.detach(), expected_of(release, "backbone")["scores"], atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("run", ["exact", "default-nystrom", "fourier", "ova", "network"])
-def test_stopped_runs_resume(run, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
+def test_stopped_runs_resume(release, run, tmp_path, monkeypatch):
+    work_in_a_copy(release, tmp_path, monkeypatch)
     main(f"fit --config stopped/{run}/config.yaml --out whole --trainer.max_steps -1".split())
     main(f"fit --out stopped/{run} --resume --trainer.max_steps -1".split())
     x = torch.tensor(rows_for(run + "-rows"))
@@ -93,7 +109,7 @@ def test_stopped_runs_resume(run, tmp_path, monkeypatch):
 def test_a_stopped_run_never_goes_on_with_rows_that_now_scale_differently(
     tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
+    work_in_a_copy(FIRST, tmp_path, monkeypatch)
     rows = dict(np.load("rows.npz"))
     rows["x"][5, 1] = -9999
     np.savez("rows.npz", **rows)
