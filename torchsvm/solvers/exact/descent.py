@@ -371,7 +371,10 @@ class DualDescent:
             rho * imbalance.abs().amax(1, keepdim=True) * IMBALANCE_COST * self.controls.has_bias
         )
         # Where most scores lie close together, they must be resolved that much finer to rank right.
-        deviation = (duals.scores - duals.scores.mean(2, keepdim=True)).abs_().mean((1, 2))
+        if (scores := duals.scores).shape[1] == 1:
+            deviation = (scores - scores.mean(2, keepdim=True)).abs_().mean((1, 2))
+        else:  # most of many outputs always lie near -1; what counts is how a row's differ
+            deviation = (scores.amax(1) - scores.amin(1)).mean(1) / 2
         spread = deviation.div_(USUAL_DEVIATION).square_().clamp_(LEAST_SPREAD, 1)
         return torch.maximum(violation, drift).flatten() / spread
 

@@ -37,7 +37,8 @@ SMALL_LOSS = 0.2  # below it, so few rows are near the margin that movement coun
 CHECKED_STEPS = 4  # whose batches a check looks at; one may hold too few violators
 CPU_TILE, GPU_TILE = 1 << 21, 1 << 28  # values: what the cache holds, or 1 GB
 WHITENED_ROWS = 2048  # at a time; each block's moments are summed in float64
-TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE = 50_000, 32  # with as many, a model hardly overfits
+TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE = 20_000, 32  # with as many, a model hardly overfits
+TRIAL_SLACK = 2  # on the tolerance; a calibration needs the scores less exactly than a model does
 TRIAL_EPOCHS = 3  # over a sample, in place of one over far more rows
 
 
@@ -129,9 +130,10 @@ class SGDSolver(Solver):
         return Machine(self.task.machine(self.in_features, self.basis, weight.T, bias.flatten()))
 
     def trial(self, data: ArrayDataset) -> SVM:
-        """It shares the features and the whitening, and takes about as many steps for each row."""
+        """It shares the features and the whitening, and takes at most as many steps for each row."""
         other = copy.copy(self)
-        other.ranks, other.plan = Ranks(), replace(self.plan, feed="solver")
+        settings = replace(self.plan.settings, tol=TRIAL_SLACK * self.plan.settings.tol)
+        other.ranks, other.plan = Ranks(), replace(self.plan, feed="solver", settings=settings)
         other._start(data)
         epochs = max(self.steps / self.epoch_steps, TRIAL_EPOCHS)
         other._run(min(self.steps, epochs * other.epoch_steps))
