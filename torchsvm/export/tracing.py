@@ -3,6 +3,7 @@
 import copy
 import io
 import logging
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -22,6 +23,7 @@ OPSET = 18  # the lowest that torch's exporter writes without converting
 MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 FLOAT32_REACH = 1000  # deviations from 0; beyond, float32 blurs a column such as a timestamp
 CDIST = torch.ops.aten.cdist.default
+_EXPORTING = threading.Lock()  # two at once would each restore the other's silence
 
 
 class Prediction(nn.Module):
@@ -111,10 +113,10 @@ def _check_size(model: Model) -> None:
 
 @contextmanager
 def _silence() -> Iterator[None]:
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+    with _EXPORTING, warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+        disabled = logging.root.manager.disable
+        logging.disable(logging.ERROR)
+        try:
             yield
-    finally:
-        logging.disable(disabled)
+        finally:
+            logging.disable(disabled)
