@@ -38,7 +38,6 @@ CHECKED_STEPS = 4  # whose batches a check looks at; one may hold too few violat
 CPU_TILE, GPU_TILE = 1 << 21, 1 << 28  # values: what the cache holds, or 1 GB
 WHITENED_ROWS = 2048  # at a time; each block's moments are summed in float64
 TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE = 20_000, 32  # with as many, a model hardly overfits
-TRIAL_SLACK = 2  # on the tolerance; a calibration needs the scores less exactly than a model does
 TRIAL_EPOCHS = 3  # over a sample, in place of one over far more rows
 
 
@@ -132,8 +131,7 @@ class SGDSolver(Solver):
     def trial(self, data: ArrayDataset) -> SVM:
         """It shares the features and the whitening, and takes at most as many steps for each row."""
         other = copy.copy(self)
-        settings = replace(self.plan.settings, tol=TRIAL_SLACK * self.plan.settings.tol)
-        other.ranks, other.plan = Ranks(), replace(self.plan, feed="solver", settings=settings)
+        other.ranks, other.plan = Ranks(), replace(self.plan, feed="solver")
         other._start(data)
         epochs = max(self.steps / self.epoch_steps, TRIAL_EPOCHS)
         other._run(min(self.steps, epochs * other.epoch_steps))
