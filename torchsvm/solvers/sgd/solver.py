@@ -129,7 +129,7 @@ class SGDSolver(Solver):
         return Machine(self.task.machine(self.in_features, self.basis, weight.T, bias.flatten()))
 
     def trial(self, data: ArrayDataset) -> SVM:
-        """It shares the features and the whitening, and takes at most as many steps for each row."""
+        """It shares the features and whitening, and takes at most as many steps for each row."""
         other = copy.copy(self)
         other.ranks, other.plan = Ranks(), replace(self.plan, feed="solver")
         other._start(data)
