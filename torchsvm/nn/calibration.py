@@ -73,12 +73,8 @@ class Calibration(nn.Module):
         labels: Tensor,
         pair_scores: Tensor | None = None,
         weight: Tensor | None = None,
-        totals: Any = None,
     ) -> Self:
-        """Minimise the log loss of ``(n, classes)`` scores, on rows that were not trained on.
-
-        `totals` is each class's weight in the data, if these rows are not in that proportion.
-        """
+        """Minimise the log loss of ``(n, classes)`` scores, on rows that were not trained on."""
         pair_scores = read_tags(scores)[1] if pair_scores is None else pair_scores
         count, classes = scores.shape
         if not count or labels.min() < 0 or labels.max() >= classes:
@@ -87,7 +83,7 @@ class Calibration(nn.Module):
             raise ValueError("calibration needs finite scores")
         weights = np.ones(count) if weight is None else _array(weight)
         indices = labels.long().numpy(force=True)
-        totals = np.bincount(indices, weights, classes) if totals is None else totals
+        totals = np.bincount(indices, weights, classes)
         if pair_scores is None:
             return self.fit_leads(_array(scores), indices, weights, totals)
         self.fit_leads(_array(own_leads(pair_scores, labels, classes)), indices, weights, totals)

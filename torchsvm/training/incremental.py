@@ -23,7 +23,8 @@ def learn_more(
     """A new model and its memory. The old ones stay as they are."""
     # Scored before they are learned, the rows calibrate; but not those that come round again.
     learned = memory.get("learned", torch.zeros(0, dtype=torch.int64))
-    new_rows = np.flatnonzero(~np.isin(row_hashes(data.load().x), learned))
+    hashes = row_hashes(data.load().x)
+    new_rows = np.flatnonzero(~np.isin(hashes, learned))
     fresh = data.take(new_rows)
     unseen = model.unseen(model.scores(fresh.x), fresh.y, fresh.weight, data.total_weights)
     if "unseen" in memory:  # pickles of 0.2.0 have none
@@ -44,7 +45,7 @@ def learn_more(
     module.unseen, new = unseen.recent(), module.model
     new.calibration = new.task.calibrate(module.unseen, module.solver.plan.is_weighted)
     new.about["settings"] = settings.plain()
-    learned = torch.cat([learned, torch.from_numpy(row_hashes(fresh.x[-REMEMBERED_ROWS:]))])
+    learned = torch.cat([learned, torch.from_numpy(hashes[new_rows])])
     return new, memory_of(module) | {"learned": learned[-REMEMBERED_ROWS:].clone()}
 
 
