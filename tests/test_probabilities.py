@@ -16,7 +16,7 @@ from torch import nn
 import torchsvm
 from torchsvm import SVC
 from torchsvm.settings import Settings
-from torchsvm.solvers import plan
+from torchsvm.solvers import fixed_choice
 from torchsvm.training.fitting import fit
 
 MODELS = [
@@ -80,7 +80,7 @@ def test_sparse_text_either_side_of_the_switch(monkeypatch):
     peer = CalibratedClassifierCV(svm.LinearSVC(loss="hinge")).fit(x[:3000], y[:3000])
     most = 1.05 * log_loss(y[3000:], peer.predict_proba(x[3000:]))
     for limit, is_exact in ((3000, True), (2999, False)):
-        monkeypatch.setattr(plan, "MAX_EXACT_LINEAR_ROWS", limit)
+        monkeypatch.setattr(fixed_choice, "MAX_EXACT_LINEAR_ROWS", limit)
         svc = SVC(kernel="linear").fit(x[:3000], y[:3000])
         assert hasattr(svc, "support_") == is_exact
         assert log_loss(y[3000:], svc.predict_proba(x[3000:])) < most

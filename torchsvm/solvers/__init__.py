@@ -4,8 +4,8 @@ import torch
 
 from torchsvm.data import Dataset
 from torchsvm.solvers.exact.solver import ExactSolver
+from torchsvm.solvers.fixed import FIXED_SOLVERS
 from torchsvm.solvers.plan import Plan
-from torchsvm.solvers.sgd.solver import SGDSolver
 from torchsvm.solvers.solver import Ranks, Solver, State
 
 
@@ -16,5 +16,5 @@ def make_solver(
     ranks: Ranks | None = None,
     start: State | None = None,
 ) -> Solver:
-    kind = ExactSolver if plan.features == "exact" else SGDSolver
+    kind = ExactSolver if plan.features == "exact" else FIXED_SOLVERS[plan.method]
     return kind(plan, data, device, ranks or Ranks(), start)

@@ -14,10 +14,11 @@ from torchsvm.nn.kernel_names import kernel_in_words, named_kernel
 from torchsvm.nn.kernels import adapt_gammas, traits_of
 from torchsvm.settings import Settings
 from torchsvm.solvers.dtype import needs_float64
+from torchsvm.solvers.exact import needs
+from torchsvm.solvers.fixed_choice import fixed_bytes, fixed_method, prefers_weights
 from torchsvm.tasks import Task
 
 MAX_EXACT_ROWS = 500_000  # the exact solver's time grows about with their square
-MAX_EXACT_LINEAR_ROWS = 20_000  # beyond, a weight vector gets there sooner
 MAX_COMPONENTS = 2048  # whitening them takes a second, and grows with their cube
 LEAST_COMPONENTS = 16  # a budget too small for these is too small to mean
 LEAST_LANDMARK_ROWS = 256  # a first chunk with fewer would cap the model for good
@@ -38,6 +39,7 @@ class Plan:
         features: As in the settings, but never "auto".
         size: The number of landmarks or Fourier features.
         reason: Why the model is not the exact one, if the default chose so.
+        method: Which solver trains a fixed-size model.
     """
 
     settings: Settings
@@ -49,6 +51,7 @@ class Plan:
     size: int
     dtype: torch.dtype
     reason: str
+    method: str
 
     @property
     def is_weighted(self) -> bool:
@@ -56,7 +59,7 @@ class Plan:
 
     def choices(self) -> dict[str, Any]:
         """Plain values from which `make_plan` gives this plan again, whatever the defaults."""
-        own = {name: getattr(self, name) for name in ("features", "size", "reason")}
+        own = {name: getattr(self, name) for name in ("features", "size", "reason", "method")}
         task = {key: value for key, value in self.task.fields().items() if key != "classes"}
         return own | {"dtype": str(self.dtype).removeprefix("torch."), "task": task}
 
@@ -89,7 +92,8 @@ def make_plan(
         task = task.from_fields(task.planned(settings, None, False).fields() | choices["task"])
         features, size, reason = (choices[name] for name in ("features", "size", "reason"))
         dtype = getattr(torch, choices["dtype"])
-        return Plan(settings, feed, task, weights, kernel.to(dtype), features, size, dtype, reason)
+        own = features, size, dtype, reason, choices.get("method", "sgd")  # 0.3 had no other
+        return Plan(settings, feed, task, weights, kernel.to(dtype), *own)
 
     exact_task = task.planned(settings, None, shares_rows=settings.kernel != "linear")
     features, reason = _features(settings, exact_task, data, kernel, feed != "solver")
@@ -104,7 +108,8 @@ def make_plan(
     if dtype != torch.float64:
         is_wide = needs_float64(settings, data, kernel, features == "exact")
         dtype = torch.float64 if is_wide else torch.float32
-    plan = Plan(settings, feed, task, weights, kernel.to(dtype), features, size, dtype, reason)
+    own = features, size, dtype, reason, fixed_method(settings, task, data, size, feed)
+    plan = Plan(settings, feed, task, weights, kernel.to(dtype), *own)
     _check_size(plan, data)
     return plan
 
@@ -146,33 +151,23 @@ def _features(
         return "fourier", " (too few rows to draw landmarks from)"
     if streamed or settings.n_components:
         return fixed, ""
-    limit = MAX_EXACT_LINEAR_ROWS if is_linear else MAX_EXACT_ROWS
-    if len(data) > limit:
-        return fixed, "" if is_linear else f" (more than {limit:,} rows)"
-    needed = _exact_megabytes(data, task)
+    if is_linear and prefers_weights(settings, task, data):
+        return fixed, ""
+    if len(data) > MAX_EXACT_ROWS:
+        return fixed, f" (more than {MAX_EXACT_ROWS:,} rows)"
+    needed = needs.usual_bytes(data, task) / 2**20
     if needed > settings.memory_mb:
         return fixed, f" (the exact expansion would need {needed:,.0f} MB)"
     return "exact", ""
-
-
-def _exact_megabytes(data: Dataset, task: Task) -> float:
-    """Copies of the rows (embedded, in a pass, as support vectors), and each row's solver state."""
-    rows = data.nbytes if data.is_sparse else 4 * len(data) * data.num_features
-    # Some 20 working tensors span all slots at once only where the outputs form one problem.
-    state = 4 * task.slots + 154 if task.problems == task.outputs else 80 * task.slots
-    return ((3 + data.on_disk) * rows + len(data) * state) / 2**20
 
 
 def _check_size(plan: Plan, data: Dataset) -> None:
     """Refuse, before anything is allocated, a model that the budget cannot hold."""
     task, budget = plan.task, plan.settings.memory_mb
     if plan.features == "exact":
-        # Sorting, scoring and voting all keep a few hundred values for each problem.
-        needed = 4 * len(data) * task.slots + 2048 * task.problems
+        needed = needs.least_bytes(data, task)
     else:
-        width = plan.size or data.num_features
-        frequencies = 2 * data.num_features * (plan.features == "fourier")
-        needed = 4 * (task.outputs * (6 * width + 1024) + plan.size * (6 * plan.size + frequencies))
+        needed = fixed_bytes(task, data, plan.features, plan.size)
     if needed / 2**20 > max(budget, SMALL_MEGABYTES):
         raise ValueError(
             f"{plan.describe()}, with {task.outputs:,} outputs, needs about {needed / 2**20:,.0f} "

@@ -19,6 +19,10 @@ def _itself(value: Any) -> Any:
     return value
 
 
+def _alone(value: Any) -> list[Any]:
+    return [value]
+
+
 @dataclass(frozen=True)
 class Ranks:
     """The processes that train together; by default this one alone."""
@@ -27,6 +31,7 @@ class Ranks:
     size: int = 1
     summed: Callable[[Tensor], Tensor] = _itself
     from_first: Callable[[Any], Any] = _itself
+    gathered: Callable[[Any], list[Any]] = _alone  # each process's value, in order; CPU tensors
 
 
 class Machine(NamedTuple):

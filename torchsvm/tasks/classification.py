@@ -16,12 +16,10 @@ from torchsvm.nn.svm import SVM
 from torchsvm.settings import Settings
 from torchsvm.tasks import confusion
 from torchsvm.tasks.class_duals import JOINT, Pairs, hinge_stack
+from torchsvm.tasks.strategy_choice import choose_strategy
 from torchsvm.tasks.task import DualStack, StackLimits, Task
 from torchsvm.tasks.unseen import Unseen
 
-# Pairs grow with the square of the classes, but cost less where they share support vectors.
-MAX_PAIRED_CLASSES, MAX_PAIRED_KERNEL_CLASSES = 32, 128
-MAX_PAIRED_WEIGHTS = 1 << 20  # every step touches them all
 MAX_COUNTED_CLASSES = 128  # the product that counts votes grows with their cube
 
 
@@ -92,13 +90,8 @@ class Classification(Task):
             raise ValueError("the weights are zero for all rows, or for all but one class")
 
     def planned(self, settings: Settings, weights: int | None, shares_rows: bool) -> Self:
-        limit = MAX_PAIRED_KERNEL_CLASSES if shares_rows else MAX_PAIRED_CLASSES
-        pairs_fit = (weights or 0) * math.comb(self.strata, 2) <= MAX_PAIRED_WEIGHTS
-        strategy: Strategy = "ovo" if self.strata <= limit and pairs_fit else "ova"
-        if settings.strategy != "auto":
-            strategy = settings.strategy
-        squared = settings.loss == "squared_hinge"
-        return replace(self, strategy="ovo" if self.strata == 2 else strategy, squared=squared)
+        strategy = choose_strategy(settings, self.strata, weights, shares_rows)
+        return replace(self, strategy=strategy, squared=settings.loss == "squared_hinge")
 
     def dual_problems(
         self, y: Tensor, cost: Tensor, order: Tensor, limits: StackLimits

@@ -220,7 +220,8 @@ class SVMModule(LightningModule):
         ranks, strategy = Ranks(), trainer.strategy
         if trainer.world_size > 1:
             summed = partial(strategy.reduce, reduce_op="sum")
-            ranks = Ranks(trainer.global_rank, trainer.world_size, summed, strategy.broadcast)
+            exchanges = summed, strategy.broadcast, _gathered
+            ranks = Ranks(trainer.global_rank, trainer.world_size, *exchanges)
         self.solver = make_solver(plan, self.data, self.device, ranks, self.start)
         self._model = self._tried = None
 
@@ -295,6 +296,12 @@ class SolverBatches:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """There is nothing to restore; see `state_dict`."""
+
+
+def _gathered(value: Any) -> list[Any]:
+    values: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
 
 
 def _encoded(batch: Any, task: Task) -> Any:
