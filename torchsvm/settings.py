@@ -21,8 +21,8 @@ class Settings:
         coef0: The constant in the poly and sigmoid kernels.
         strategy: How more than two classes are handled. auto is ovo unless they are very many.
         loss: The hinge, or its square.
-        features: exact expands over support vectors; nystrom, fourier and linear have a fixed
-            size. auto is exact where that fits.
+        features: exact expands over support vectors, and local does so in each of many cells;
+            nystrom, fourier and linear have a fixed size. auto is exact or else local.
         n_components: The number of Nystrom landmarks or Fourier features.
         class_weight: A factor on C for each label, or balanced.
         fit_intercept: Whether to learn a bias. It is not penalised.
@@ -41,7 +41,7 @@ class Settings:
     coef0: float = 0.0
     strategy: Literal["auto", "ovo", "ova", "crammer_singer", "weston_watkins"] = "auto"
     loss: Literal["hinge", "squared_hinge"] = "hinge"
-    features: Literal["auto", "exact", "nystrom", "fourier", "linear"] = "auto"
+    features: Literal["auto", "exact", "local", "nystrom", "fourier", "linear"] = "auto"
     n_components: int | None = None
     class_weight: dict[Any, float] | Literal["balanced"] | None = None
     fit_intercept: bool = True

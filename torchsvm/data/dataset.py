@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,6 +31,7 @@ class Dataset(ABC):
     is_sparse: bool
     nbytes: int  # of all encoded rows, were they in memory
     on_disk = False
+    scratch: Path | None = None  # a folder with room for a copy of the rows
     weight: np.ndarray | None = None  # of each row
 
     @abstractmethod

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from torchsvm.data.dataset import Dataset
+from torchsvm.data.dataset import ArrayDataset, Batch, Dataset
 
 _BLOCK_ROWS = 1 << 18  # looked at together, so that memory stays flat
 
@@ -24,6 +24,36 @@ def stratified_sample(data: Dataset, size: int, rng: np.random.Generator) -> np.
     return np.concatenate(
         [rows[rng.random(len(rows)) < chance[data.strata_of(rows)]] for rows in blocks]
     )
+
+
+def standing_for(data: Dataset, some: Batch) -> ArrayDataset:
+    """Some of its rows, weighted so that each stratum keeps its total and the problem its scale."""
+    x, y, weight = some
+    weight = np.ones(len(y)) if weight is None else weight
+    present = np.bincount(y, weight, data.num_strata).clip(1e-30)
+    return ArrayDataset(x, y, data.num_strata, weight * (data.total_weights / present)[y])
+
+
+class Without(Dataset):
+    """A dataset less a few rows, whose numbers are given in order."""
+
+    def __init__(self, data: Dataset, rows: np.ndarray) -> None:
+        self._data, self._gaps = data, rows - np.arange(len(rows))
+        self.num_features, self.num_strata = data.num_features, data.num_strata
+        self.is_sparse, self.on_disk, self.scratch = data.is_sparse, data.on_disk, data.scratch
+        self.nbytes = data.nbytes * len(self) // len(data)
+        self.weight = None if data.weight is None else np.delete(data.weight, rows)
+        left_out = np.bincount(data.strata_of(rows), minlength=data.num_strata)
+        self.stratum_sizes = data.stratum_sizes - left_out
+
+    def __len__(self) -> int:
+        return len(self._data) - len(self._gaps)
+
+    def take(self, indices: np.ndarray) -> Batch:
+        return self._data.take(indices + self._gaps.searchsorted(indices, "right"))
+
+    def strata_of(self, indices: np.ndarray) -> np.ndarray:
+        return self._data.strata_of(indices + self._gaps.searchsorted(indices, "right"))
 
 
 def fold_numbers(labels: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

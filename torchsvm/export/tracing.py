@@ -36,8 +36,9 @@ class Prediction(nn.Module):
         self.svm = copy.deepcopy(model.svm).cpu()
         self.calibration = copy.deepcopy(model.calibration or Calibration()).cpu()
         self.task = model.task
-        if isinstance(self.svm.basis, KernelBasis):
-            self.svm.basis.centres = self.svm.basis.centres.to_dense()
+        for module in self.svm.modules():
+            for name, values in list(module.named_buffers(recurse=False)):
+                setattr(module, name, values.to_dense())
 
     def forward(self, raw: Tensor) -> tuple[Tensor, Tensor]:
         scores = self.svm.column_scores(self.encoding(raw))

@@ -14,6 +14,7 @@ from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.svm import SVM
 from torchsvm.tasks import Task
 from torchsvm.tasks.unseen import Unseen
+from torchsvm.tiles.local_scorer import scorer_of
 from torchsvm.tiles.scorer import Scorer
 
 CALIBRATION_ROWS = 20_000  # more would not change the fit
@@ -90,7 +91,7 @@ class Model:
                 f"the input has {x.shape[1]} features, but the model expects {self.svm.in_features}"
             )
         if self._scorer is None or not self._scorer.is_current(self.svm):
-            self._scorer = Scorer(self.svm)
+            self._scorer = scorer_of(self.svm)
         for chunk in chunks(x, self._scorer.chunk_rows):
             with full_precision(self._scorer.coef.device):
                 scores = self._scorer(chunk)

@@ -10,10 +10,12 @@ from torchsvm.model.fitted import About, Model
 from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.kernel_names import describe_kernel, restore_kernel
-from torchsvm.nn.svm import KernelBasis
+from torchsvm.nn.local import Expansions, LocalSVM
+from torchsvm.nn.router import Router
+from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.tasks import restore_task
 
-FORMAT, VERSION = "torchsvm-model", 2
+FORMAT, VERSION = "torchsvm-model", 3
 Packed = tuple[dict[str, Any], dict[str, Tensor]]
 
 
@@ -31,6 +33,8 @@ def pack(model: Model) -> Packed:
         tensors["centres"] = basis.centres
     if basis is not None:
         tensors |= {f"kernel.{name}": value for name, value in basis.kernel.state_dict().items()}
+    if isinstance(svm, LocalSVM):
+        tensors |= _local_tensors(svm)
     if model.support is not None:
         tensors["support"] = model.support
     names = {} if model.feature_names is None else {"feature_names": model.feature_names}
@@ -61,9 +65,10 @@ def unpack(
         kernel = restore_kernel(description["kernel"], kernel).to(tensors["coef"])
         kernel.load_state_dict(prefixed(tensors, "kernel."))
         basis = _basis(kernel, tensors, width)
+    svm = task.machine(width, basis, tensors["coef"], tensors["bias"], description["class_sizes"])
     return Model(
         task,
-        task.machine(width, basis, tensors["coef"], tensors["bias"], description["class_sizes"]),
+        _local_svm(svm, tensors) if "share" in tensors else svm,
         None if calibration is None else Calibration(**calibration),
         None if schema is None else Schema.from_dict(schema),
         tensors.get("support"),
@@ -103,6 +108,28 @@ def prefixed(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
+def _local_tensors(svm: LocalSVM) -> dict[str, Tensor]:
+    parts = svm.expansions()._asdict()
+    if svm.vectors.is_sparse:
+        vectors = parts.pop("vectors").coalesce()
+        parts |= {"positions": vectors.indices(), "values": vectors.values()}
+    tensors = {f"local.{name}": values for name, values in parts.items()}
+    return tensors | svm.router.state_dict(prefix="router.") | {"share": svm.share}
+
+
+def _local_svm(whole: SVM, tensors: dict[str, Tensor]) -> LocalSVM:
+    parts = prefixed(tensors, "local.")
+    if "values" in parts:
+        shape = int(parts["sizes"][:, 0].sum()), whole.in_features
+        parts["vectors"] = _sparse(parts.pop("positions"), parts.pop("values"), shape)
+    router = Router(**prefixed(tensors, "router."))
+    return LocalSVM(whole, router, Expansions(**parts), float(tensors["share"]))
+
+
+def _sparse(positions: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+    return torch.sparse_coo_tensor(positions, values, shape, check_invariants=True).coalesce()
+
+
 def _basis(
     kernel: nn.Module, tensors: dict[str, Tensor], width: int
 ) -> KernelBasis | RandomFourierFeatures:
@@ -110,10 +137,8 @@ def _basis(
     if "centres" in tensors:
         return KernelBasis(kernel, tensors["centres"])
     if "centre_values" in tensors:
-        parts = tensors["centre_positions"], tensors["centre_values"], (len(coef), width)
-        return KernelBasis(
-            kernel, torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
-        )
+        parts = tensors["centre_positions"], tensors["centre_values"]
+        return KernelBasis(kernel, _sparse(*parts, (len(coef), width)))
     features = RandomFourierFeatures(
         width, len(coef), kernel, orthogonal=False, seed=0, device=coef.device, dtype=coef.dtype
     )

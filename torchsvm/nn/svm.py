@@ -13,6 +13,7 @@ from torchsvm.linalg import Rows, scipy_rows, tensor_like, times
 from torchsvm.nn.features import NystromFeatures, check_width
 from torchsvm.nn.head import SVMHead, class_scores
 from torchsvm.nn.kernels import RBFKernel, traits_of
+from torchsvm.nn.router import is_traced
 
 PIECE_VALUES = 1 << 20  # kernel values that stay in a CPU's cache
 
@@ -160,7 +161,7 @@ class SVM(nn.Module):
     def _expand(self, rows: Tensor) -> Tensor:
         """On a CPU, in pieces whose kernel values stay in the cache. A traced graph has no loop."""
         assert self.basis is not None
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or not rows.is_cpu:
+        if is_traced() or not rows.is_cpu:
             return self._combine(self.basis(rows))
         size = max(PIECE_VALUES // max(len(self.coef), 1), 2 * self.in_features, 64)
         return torch.cat([self._combine(self.basis(piece)) for piece in rows.split(size)])

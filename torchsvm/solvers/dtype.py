@@ -21,7 +21,9 @@ FAR_ROUNDING = 1e-2  # the same for one row's own kernel values, which only its 
 WHITENED_REACH = 100  # stands in for a fixed-size model's summed coefficients, which C hardly moves
 
 
-def needs_float64(settings: Settings, data: Dataset, kernel: Any, exact: bool) -> bool:
+def needs_float64(settings: Settings, data: Dataset, kernel: Any, solved: int) -> bool:
+    """`solved` rows share a dual problem. It is 0 for a fixed-size model."""
+    exact = solved > 0
     rows = np.linspace(0, len(data) - 1, min(len(data), SAMPLE_ROWS), dtype=int)
     sample: Any = data.take(rows).x
     if sample.dtype == np.float64 and len(data) ** 2 * data.num_features <= TINY_WORK:
@@ -40,7 +42,7 @@ def needs_float64(settings: Settings, data: Dataset, kernel: Any, exact: bool) -
         size = float(kernel.of_dots_(ends).abs().max())
     elif form == "linear":
         size = (spread if settings.fit_intercept else length) * exact
-    reach = settings.C * math.sqrt(len(data)) if exact else WHITENED_REACH
+    reach = settings.C * math.sqrt(solved) if exact else WHITENED_REACH
     if EPS * size * reach > 2 * settings.tol:
         return True
     return _has_far_rows(data, sample, kernel, settings.C if exact else None)

@@ -2,7 +2,9 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,16 +18,22 @@ from torchsvm.settings import Settings
 from torchsvm.solvers.dtype import needs_float64
 from torchsvm.solvers.exact import needs
 from torchsvm.solvers.fixed_choice import fixed_bytes, fixed_method, prefers_weights
+from torchsvm.solvers.local import sizing
 from torchsvm.tasks import Task
 
-MAX_EXACT_ROWS = 500_000  # the exact solver's time grows about with their square
+# The exact solver's time grows about with the square of the rows. With this many cells' rows, it
+# takes ten times as long as the cells do.
+MAX_EXACT_ROWS, MAX_EXACT_CELLS = 500_000, 128
 MAX_COMPONENTS = 2048  # whitening them takes a second, and grows with their cube
 LEAST_COMPONENTS = 16  # a budget too small for these is too small to mean
 LEAST_LANDMARK_ROWS = 256  # a first chunk with fewer would cap the model for good
+# Beside cells, the whole space's model may hold this many weights, and have this many outputs.
+MAX_BLENDED_WEIGHTS, MAX_BLENDED_OUTPUTS = 1 << 20, 5000
 SMALL_MEGABYTES = 64  # the estimates are too rough to refuse a model over less
 
 # Where batches come from: the solver, a user's loader, or the solver for a single pass.
 Feed = Literal["solver", "loader", "one pass"]
+_STORED = "features", "size", "reason", "method", "cell_rows", "caveat"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +48,8 @@ class Plan:
         size: The number of landmarks or Fourier features.
         reason: Why the model is not the exact one, if the default chose so.
         method: Which solver trains a fixed-size model.
+        cell_rows: About how many rows a local model's cell has.
+        caveat: What the plan has given up for the memory's sake.
     """
 
     settings: Settings
@@ -51,7 +61,9 @@ class Plan:
     size: int
     dtype: torch.dtype
     reason: str
-    method: str
+    method: str = "sgd"  # the defaults are those of stored plans that lack the field
+    cell_rows: int = 0
+    caveat: str | None = None
 
     @property
     def is_weighted(self) -> bool:
@@ -59,13 +71,15 @@ class Plan:
 
     def choices(self) -> dict[str, Any]:
         """Plain values from which `make_plan` gives this plan again, whatever the defaults."""
-        own = {name: getattr(self, name) for name in ("features", "size", "reason", "method")}
+        own = {name: getattr(self, name) for name in _STORED}
         task = {key: value for key, value in self.task.fields().items() if key != "classes"}
         return own | {"dtype": str(self.dtype).removeprefix("torch."), "task": task}
 
     def describe(self) -> str:
         model = {
             "exact": "the exact expansion over support vectors",
+            "local": f"local models over cells of about {self.cell_rows:,} rows"
+            + f" beside {self.size:,} Nystrom landmarks" * bool(self.size),
             "linear": "a linear model",
             "nystrom": f"{self.size:,} Nystrom landmarks",
             "fourier": f"{self.size:,} Fourier features",
@@ -90,26 +104,29 @@ def make_plan(
     kernel = make_kernel(settings, data)
     if choices is not None:
         task = task.from_fields(task.planned(settings, None, False).fields() | choices["task"])
-        features, size, reason = (choices[name] for name in ("features", "size", "reason"))
+        own = {name: choices[name] for name in _STORED if name in choices}
         dtype = getattr(torch, choices["dtype"])
-        own = features, size, dtype, reason, choices.get("method", "sgd")  # 0.3 had no other
-        return Plan(settings, feed, task, weights, kernel.to(dtype), *own)
+        _check_features(
+            replace(settings, features=own["features"], n_components=None), kernel, feed
+        )
+        return Plan(settings, feed, task, weights, kernel.to(dtype), dtype=dtype, **own)
 
-    exact_task = task.planned(settings, None, shares_rows=settings.kernel != "linear")
-    features, reason = _features(settings, exact_task, data, kernel, feed != "solver")
-    task, size = exact_task, 0
-    if features != "exact":
-        task = task.planned(settings, data.num_features if features == "linear" else None, False)
-    if features in ("nystrom", "fourier"):
-        # Whitening holds about ten float32 matrices of this size.
-        affordable = min(MAX_COMPONENTS, math.isqrt(int(settings.memory_mb * 2**20 / 40)))
-        size = settings.n_components or max(affordable, LEAST_COMPONENTS)
-        size = min(size, len(data)) if features == "nystrom" else size
+    _check_features(settings, kernel, feed)
+    task = task.planned(settings, None, shares_rows=settings.kernel != "linear")
+    needed_rows = cache(partial(sizing.needed_cell_rows, data))
+    features, reason = _features(settings, task, data, kernel, feed != "solver", needed_rows)
+    plan = Plan(settings, feed, task, weights, kernel, features, 0, dtype, reason)
+    if features == "local":
+        plan = _with_cells(plan, data, needed_rows())
+    elif features != "exact":
+        size = 0 if features == "linear" else _components(plan, data)
+        task = task.planned(settings, size or data.num_features, False)
+        plan = replace(plan, task=task, size=size)
+    solved = len(data) if features == "exact" else plan.cell_rows
     if dtype != torch.float64:
-        is_wide = needs_float64(settings, data, kernel, features == "exact")
-        dtype = torch.float64 if is_wide else torch.float32
-    own = features, size, dtype, reason, fixed_method(settings, task, data, size, feed)
-    plan = Plan(settings, feed, task, weights, kernel.to(dtype), *own)
+        dtype = torch.float64 if needs_float64(settings, data, kernel, solved) else torch.float32
+    method = fixed_method(settings, plan.task, data, plan.size, feed)
+    plan = replace(plan, kernel=kernel.to(dtype), dtype=dtype, method=method)
     _check_size(plan, data)
     return plan
 
@@ -130,35 +147,70 @@ def make_kernel(settings: Settings, data: Dataset) -> nn.Module:
     return kernel.double()
 
 
+def _check_features(settings: Settings, kernel: nn.Module, feed: Feed) -> None:
+    features, traits = settings.features, traits_of(kernel)
+    if features == "linear" and traits.form != "linear":
+        raise ValueError("features='linear' needs kernel='linear'")
+    if features == "fourier" and traits.spectrum is None:
+        raise ValueError("Fourier features need the rbf or laplacian kernel; nystrom takes any")
+    has_size = features == "exact" and settings.n_components
+    if has_size or (features in ("exact", "local") and feed != "solver"):
+        cause = "no n_components" if feed == "solver" else "all rows at once"
+        raise ValueError(f"features={features!r} takes {cause}; use 'nystrom' or 'fourier'")
+
+
 def _features(
-    settings: Settings, task: Task, data: Dataset, kernel: nn.Module, streamed: bool
+    settings: Settings,
+    task: Task,
+    data: Dataset,
+    kernel: nn.Module,
+    streamed: bool,
+    cell_rows: Callable[[], int],
 ) -> tuple[str, str]:
     """`streamed` means that the rows come in pieces, so that the model's size must be fixed."""
-    traits = traits_of(kernel)
-    is_linear = traits.form == "linear"
-    if settings.features == "linear" and not is_linear:
-        raise ValueError("features='linear' needs kernel='linear'")
-    if settings.features == "fourier" and traits.spectrum is None:
-        raise ValueError("Fourier features need the rbf or laplacian kernel; nystrom takes any")
-    if settings.features == "exact" and (streamed or settings.n_components):
-        cause = "all rows at once" if streamed else "no n_components"
-        raise ValueError(f"features='exact' takes {cause}; use 'nystrom' or 'fourier'")
     if settings.features != "auto":
         return settings.features, ""
-    fixed = "linear" if is_linear else "nystrom"
+    traits = traits_of(kernel)
+    is_linear = traits.form == "linear"
     has_few_rows = len(data) < (settings.n_components or LEAST_LANDMARK_ROWS)
     if streamed and traits.form == "gaussian" and has_few_rows:
         return "fourier", " (too few rows to draw landmarks from)"
-    if streamed or settings.n_components:
-        return fixed, ""
-    if is_linear and prefers_weights(settings, task, data):
-        return fixed, ""
-    if len(data) > MAX_EXACT_ROWS:
-        return fixed, f" (more than {MAX_EXACT_ROWS:,} rows)"
+    if streamed or settings.n_components or (is_linear and prefers_weights(settings, task, data)):
+        return "linear" if is_linear else "nystrom", ""
+    other, limit = "linear" if is_linear else "local", MAX_EXACT_ROWS
+    if traits.falls_with_distance and len(data) > MAX_EXACT_CELLS * sizing.LEAST_CELL_ROWS:
+        limit = min(limit, MAX_EXACT_CELLS * cell_rows())
+    if len(data) > limit:
+        return other, f" (more than {limit:,} rows)"
     needed = needs.usual_bytes(data, task) / 2**20
     if needed > settings.memory_mb:
-        return fixed, f" (the exact expansion would need {needed:,.0f} MB)"
+        return other, f" (the exact expansion would need {needed:,.0f} MB)"
     return "exact", ""
+
+
+def _components(plan: Plan, data: Dataset) -> int:
+    # Whitening holds about ten float32 matrices of this size.
+    affordable = min(MAX_COMPONENTS, math.isqrt(int(plan.settings.memory_mb * 2**20 / 40)))
+    size = plan.settings.n_components or max(affordable, LEAST_COMPONENTS)
+    return size if plan.features == "fourier" else min(size, len(data))
+
+
+def _with_cells(plan: Plan, data: Dataset, needed_rows: int) -> Plan:
+    settings, task, size = plan.settings, plan.task, _components(plan, data)
+    exact_share = settings.memory_mb * 2**20 / needs.usual_bytes(data, task)
+    rows = sizing.cell_rows(data, needed_rows, exact_share)
+    task = task.planned(settings, math.ceil(len(data) / rows), True)  # each cell has a bias
+    if not settings.n_components:
+        size = min(size, MAX_BLENDED_WEIGHTS // task.outputs) * (
+            task.outputs <= MAX_BLENDED_OUTPUTS
+        )
+    caveat = None
+    if 2 * rows < min(needed_rows, len(data)):
+        caveat = (
+            f"this data wants cells of {needed_rows:,} rows, but memory_mb holds only {rows:,}, "
+            "which can cost accuracy: raise it"
+        )
+    return replace(plan, task=task, size=size, cell_rows=rows, caveat=caveat)
 
 
 def _check_size(plan: Plan, data: Dataset) -> None:
@@ -166,6 +218,9 @@ def _check_size(plan: Plan, data: Dataset) -> None:
     task, budget = plan.task, plan.settings.memory_mb
     if plan.features == "exact":
         needed = needs.least_bytes(data, task)
+    elif plan.features == "local":
+        biases = 4 * task.outputs * len(data) // plan.cell_rows
+        needed = biases + fixed_bytes(task, data, "nystrom", plan.size) * bool(plan.size)
     else:
         needed = fixed_bytes(task, data, plan.features, plan.size)
     if needed / 2**20 > max(budget, SMALL_MEGABYTES):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from torchsvm.data import ArrayDataset, Dataset
+from torchsvm.data import ArrayDataset, Batch, Dataset
 from torchsvm.nn.svm import SVM
 from torchsvm.solvers.plan import Plan
 
@@ -87,6 +87,11 @@ class Solver(ABC):
         """Figures for a training curve. Reading them makes the host wait for the device."""
 
     @property
+    def outcome(self) -> Plan:
+        """The plan of the model as it stands, where training has settled more of it."""
+        return self.plan
+
+    @property
     def caveat(self) -> str | None:
         """What the user should know about a converged model."""
         return None
@@ -104,6 +109,10 @@ class Solver(ABC):
 
     def unseen_scores(self) -> Tensor | None:
         """``(rows, slots)`` scores as if each row had not been trained on, if they come cheaply."""
+        return None
+
+    def held_out(self) -> tuple[SVM, Batch] | None:
+        """A model like this one, and rows that it was not trained on, if it has set some aside."""
         return None
 
     @abstractmethod

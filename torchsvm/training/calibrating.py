@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsvm.data import ArrayDataset, Dataset
-from torchsvm.data.sampling import fold_numbers, stratified_sample
+from torchsvm.data import ArrayDataset, Batch, Dataset
+from torchsvm.data.sampling import fold_numbers, standing_for, stratified_sample
 from torchsvm.model.fitted import CALIBRATION_ROWS, CALIBRATION_SCORES, Model
 from torchsvm.solvers import Solver
 from torchsvm.tasks.unseen import Unseen
@@ -53,6 +53,22 @@ def own_scores(model: Model, solver: Solver, data: Dataset) -> Unseen | None:
     return replace(unseen, scores=model.scores(data.take(rows[scored]).x), scored=scored)
 
 
+def held_out_scores(model: Model, solver: Solver, data: Dataset) -> Unseen | None:
+    """Those of the rows that the solver has set aside."""
+    if (held := solver.held_out()) is None or not len(held[1].y):
+        return None
+    twin, rows = Model(model.task, held[0]), ArrayDataset(held[1].x, held[1].y, data.num_strata)
+    rng, size = np.random.default_rng(0), max(1, CALIBRATION_SCORES // model.task.outputs)
+    picked = stratified_sample(rows, max(KEPT_VALUES // model.task.slots, 4 * rows.num_strata), rng)
+    rng.shuffle(picked)
+    x, y, weight = (values[picked] for values in held[1])
+    runs = (slice(first, first + size) for first in range(0, len(y), size))
+    parts = (twin.unseen(twin.scores(x[run]), y[run], weight[run]) for run in runs)
+    first = next(parts)  # only its rows keep the scores of all outputs
+    values = np.concatenate([first.values, *(part.values for part in parts)])
+    return Unseen(values, y, weight, data.total_weights, first.scores, slice(len(first.y)))
+
+
 def trial_scores(model: Model, solver: Solver, data: Dataset, effort: Effort) -> Unseen:
     """The scores that models like `model` give rows that were held out from them."""
     none = model.svm.bias.detach()[None][:0], np.zeros(0, int), np.zeros(0)
@@ -79,9 +95,7 @@ def _trials(
     held_counts = np.zeros(strata, int)
     for fold in np.unique(fold_of[fold_of >= 0]):
         kept = np.flatnonzero(fold_of != fold)
-        # Each stratum keeps its total weight, so that the trial solves the model's own problem.
-        share = np.bincount(y[kept], weight[kept], strata).clip(1e-30)
-        rows = ArrayDataset(x[kept], y[kept], strata, weight[kept] * (totals / share)[y[kept]])
+        rows = standing_for(data, Batch(x[kept], y[kept], weight[kept]))
         trial = Model(model.task, solver.trial(rows))
         held = ArrayDataset(x, np.where(fold_of == fold, y, -1), strata)
         size = min(CALIBRATION_SCORES // model.task.outputs, CALIBRATION_ROWS)

@@ -55,7 +55,7 @@ def memory_of(module: SVMModule) -> State:
     solver, unseen = module.solver, module.unseen.recent().state_dict()
     learned = torch.from_numpy(last_row_hashes(module.data))
     return {
-        "plan": solver.plan.choices(),
+        "plan": solver.outcome.choices(),
         "solver": solver.memory(),
         "unseen": unseen,
         "learned": learned,

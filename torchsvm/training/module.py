@@ -24,7 +24,7 @@ from torchsvm.solvers.plan import Feed, for_loader, make_plan
 from torchsvm.tasks import Classification, Task
 from torchsvm.tasks.unseen import Unseen
 from torchsvm.training import resuming
-from torchsvm.training.calibrating import BRIEF, THOROUGH, own_scores, trial_scores
+from torchsvm.training.calibrating import BRIEF, THOROUGH, held_out_scores, own_scores, trial_scores
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.progress import log_mean, log_progress
 from torchsvm.training.resuming import SolverOptimizer
@@ -93,7 +93,9 @@ class SVMModule(LightningModule):
         model, solver = self._snapshot(), self.solver
         is_thorough = is_final and self.settings.probability
         with torch.inference_mode(False), full_precision(solver.like.device):
-            unseen = None if is_thorough else own_scores(model, solver, self.data)
+            unseen = held_out_scores(model, solver, self.data)
+            if unseen is None and not is_thorough:
+                unseen = own_scores(model, solver, self.data)
             if unseen is None:
                 # Trials take time, so a run in progress repeats them when its steps have doubled.
                 if not is_final and self._tried and solver.steps < 2 * self._tried[0]:
@@ -234,7 +236,7 @@ class SVMModule(LightningModule):
         solver = self.solver
         with torch.inference_mode(False), full_precision(solver.like.device):
             svm, support, expansion = solver.machine()
-        if not svm.coef.isfinite().all():
+        if not all(weights.isfinite().all() for weights in svm.parameters(recurse=False)):
             raise ValueError(
                 "training gave NaN or infinite weights: scale the features. With an indefinite "
                 "kernel such as sigmoid, the squared hinge may have no minimum: use the hinge"
@@ -243,7 +245,7 @@ class SVMModule(LightningModule):
             solver.task, svm, None, self.schema, support, expansion, is_sparse=self.data.is_sparse
         )
         self._model.about = {
-            "model": solver.plan.describe(),
+            "model": solver.outcome.describe(),
             "steps": solver.steps,
             "converged": solver.converged,
             "settings": self.settings.plain(),

@@ -17,7 +17,7 @@ from torchsvm.nn.kernel_names import describe_kernel, kernel_in_words
 from torchsvm.settings import Settings
 from torchsvm.solvers import Solver
 
-VERSION = 2  # version 1 held the plan as a sentence
+VERSION = 3  # version 1 held the plan as a sentence, and 2 knew only two solvers
 # These leave the solution as it is. Class weights are compared once they are matched to classes.
 MAY_CHANGE = ("max_iter", "probability", "memory_mb", "class_weight")
 CHECKED_TARGETS = 1 << 16  # evenly spaced; a new order changes nearly all of them

@@ -22,7 +22,7 @@ class StoredDataset(Dataset):
         encode: Callable[[Matrix], Matrix] | None = None,
         class_of_code: np.ndarray | None = None,
     ) -> None:
-        self._store = store
+        self._store, self.scratch = store, store.folder.parent
         self._rows = rows
         self._encode = encode
         self._class_of_code = class_of_code

@@ -45,13 +45,19 @@ STEP_WORK = 3e6  # a step's fixed cost, in kernel values
 
 @dataclass(frozen=True)
 class Controls:
-    """How to descend. `spare_work` may go into a closer solution than `tolerance` asks for."""
+    """How to descend.
+
+    Attributes:
+        spare_work: What may go into a closer solution than `tolerance` asks for.
+        ranks_finely: Whether scores that lie close together must still rank their rows.
+    """
 
     has_bias: bool
     tolerance: float
     batch_size: int | None
     seed: int
     spare_work: float
+    ranks_finely: bool = True
 
 
 class DualDescent:
@@ -370,6 +376,8 @@ class DualDescent:
         drift = (
             rho * imbalance.abs().amax(1, keepdim=True) * IMBALANCE_COST * self.controls.has_bias
         )
+        if not self.controls.ranks_finely:
+            return torch.maximum(violation, drift).flatten()
         # Where most scores lie close together, they must be resolved that much finer to rank right.
         if (scores := duals.scores).shape[1] == 1:
             deviation = (scores - scores.mean(2, keepdim=True)).abs_().mean((1, 2))

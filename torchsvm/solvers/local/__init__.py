@@ -1,0 +1,1 @@
+"""Local SVMs over overlapping cells, whose capacity grows with the data."""

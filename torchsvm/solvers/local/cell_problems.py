@@ -1,0 +1,140 @@
+"""Solves the dual problems of a batch of cells, side by side."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchsvm.linalg import rows_like, tensor_like
+from torchsvm.nn.local import Expansions
+from torchsvm.nn.svm import as_centres
+from torchsvm.solvers.exact.descent import STEP_WORK, Controls, DualDescent
+from torchsvm.solvers.exact.problems import Duals
+from torchsvm.solvers.exact.training_rows import TrainingRows
+from torchsvm.solvers.local.batches import CellRows
+from torchsvm.solvers.plan import Plan
+from torchsvm.tasks.task import DualStack, StackLimits
+
+ALIKE = 0.5  # of a stack's largest problem; a smaller one would be mostly padding
+MAX_STACKED_ROWS = 4096  # on a CPU, a larger problem fills the cores by itself
+
+
+class Problems(NamedTuple):
+    """Like a `DualStack`, of any cells. `biases` are places among ``(cells, outputs)``."""
+
+    rows: Tensor
+    biases: Tensor
+    duals: Duals
+
+
+class Solved(NamedTuple):
+    """`unsettled` counts the problems that were given up."""
+
+    expansions: Expansions
+    unsettled: int
+    has_local_optima: bool
+
+
+def solve_cells(plan: Plan, rows: CellRows, stack_rows: int, like: Tensor) -> Solved:
+    """`like` holds each stratum's weight."""
+    task, settings, (x, targets, weight) = plan.task, plan.settings, rows.batch
+    numbers, places = np.unique(rows.cells, return_inverse=True)
+    cell, y = (torch.from_numpy(values).to(like.device) for values in (places, targets))
+    cost = settings.C * like[y] * tensor_like(weight, like)
+    order = torch.from_numpy(np.random.default_rng(settings.seed).permutation(len(y))).to(cell)
+    order = order[cost[order] > 0]
+    members = order[cell[order].argsort(stable=True)].split(
+        cell[order].bincount(minlength=len(numbers)).tolist()
+    )
+    bias = like.new_zeros(len(numbers), task.outputs)
+    places_of = torch.arange(bias.numel(), device=like.device).view_as(bias)
+    pending = [
+        _unsettled(make(), own_places, bias, settings.fit_intercept)
+        for own, own_places in zip(members, places_of, strict=True)
+        if len(own)
+        for make in task.dual_problems(y, cost, own, StackLimits(stack_rows, math.inf))
+    ]
+    terms = [(cell[:0], cell[:0], like[:0])]
+    unsettled, has_local_optima, embedded = 0, False, None
+    # Ranking rows that all lie on one side is left to the model of the whole space.
+    controls = Controls(
+        settings.fit_intercept, settings.tol, None, settings.seed, STEP_WORK, ranks_finely=False
+    )
+    for stack in _stacked([one for one in pending if one is not None], stack_rows):
+        embedded = embedded or _embedded(plan, x, like)
+        zero = torch.zeros_like(stack.duals.coef[..., :1])
+        descent = DualDescent(stack.duals, zero, *embedded, stack.rows, controls)
+        while not (descent.done or descent.is_exhausted):
+            descent.step(descent.choose_batch())
+        unsettled += len(descent.unfinished)
+        has_local_optima |= descent.has_local_optima
+        duals, found = descent.result()
+        bias.view(-1)[stack.biases] = found[..., 0]
+        problem, output, row = ((duals.coef != 0) & (duals.upper > duals.lower)).nonzero().T
+        coef = duals.coef[problem, output, row]
+        terms.append((stack.rows[problem, row], stack.biases[problem, output], coef))
+    cells = torch.from_numpy(numbers).to(cell)
+    parts = _expansions(x, cell, bias, *map(torch.cat, zip(*terms, strict=True)))
+    return Solved(Expansions(cells, *parts), unsettled, has_local_optima)
+
+
+def _embedded(plan: Plan, x: Any, like: Tensor) -> Any:
+    rows = TrainingRows(plan, plan.kernel, x, like)
+    return rows.exact if rows.is_rounded else rows.fastest
+
+
+def _unsettled(stack: DualStack, places: Tensor, bias: Tensor, has_bias: bool) -> Problems | None:
+    """A problem whose rows all pull one way needs only a bias, which is written into `bias`."""
+    places = places[stack.outputs].view(len(stack.rows), -1)
+    up, down = (stack.upper > 0).any(2), (stack.lower < 0).any(2)
+    bias.view(-1)[places] = (up.to(bias) - down.to(bias)) * has_bias
+    kept = (up & down if has_bias else up | down).any(1).nonzero()[:, 0]
+    if not len(kept):
+        return None
+    size = int(stack.is_real[kept].sum(2).max())
+    duals = Duals.of(stack, stack.target, stack.target).map(lambda values: values[kept, :, :size])
+    return Problems(stack.rows[kept, :size], places[kept], duals)
+
+
+def _stacked(pending: list[Problems], stack_rows: int) -> Iterator[Problems]:
+    """Problems of like size together, each starting from zero."""
+    pending.sort(key=lambda one: one.rows.shape[1])
+    while pending:
+        stack = [pending.pop()]
+        (count, size), is_cpu = stack[0].rows.shape, stack[0].rows.is_cpu
+        while pending and not (is_cpu and size > MAX_STACKED_ROWS):
+            more, length = pending[-1].rows.shape
+            if length < ALIKE * size or (count := count + more) * size > stack_rows:
+                break
+            stack.append(pending.pop())
+        rows, biases, parts = zip(*stack, strict=True)
+        target, lower, upper, ridge = (
+            _padded([getattr(one, name) for one in parts], size)
+            for name in ("target", "lower", "upper", "ridge")
+        )
+        zeros = torch.zeros_like(target), torch.zeros_like(target)
+        duals = Duals(*zeros, target, lower, upper, ridge, parts[0].sums_to_zero)
+        yield Problems(_padded(rows, size), torch.cat(biases), duals)
+
+
+def _padded(parts: Any, size: int) -> Any:
+    if parts[0] is None:
+        return None
+    return torch.cat([nn.functional.pad(part, (0, size - part.shape[-1])) for part in parts])
+
+
+def _expansions(
+    x: Any, cell: Tensor, bias: Tensor, rows: Tensor, places: Tensor, coef: Tensor
+) -> tuple[Tensor, ...]:
+    """The rest of `Expansions`, from each term's row, place among the biases, and coefficient."""
+    order = places.argsort(stable=True)
+    rows, outputs, coef = rows[order], places[order] % bias.shape[1], coef[order]
+    keys, vector = (cell[rows] * len(cell) + rows).unique(return_inverse=True)
+    support = keys % max(len(cell), 1)
+    sizes = torch.stack([cell[some].bincount(minlength=len(bias)) for some in (support, rows)], 1)
+    vector -= (sizes[:, 0].cumsum(0) - sizes[:, 0])[cell[rows]]
+    vectors = as_centres(rows_like(x[support.cpu().numpy()], bias), bias)
+    return sizes, bias, vectors, torch.stack([vector, outputs], 1).int(), coef
