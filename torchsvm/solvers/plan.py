@@ -151,6 +151,8 @@ def _check_features(settings: Settings, kernel: nn.Module, feed: Feed) -> None:
     features, traits = settings.features, traits_of(kernel)
     if features == "linear" and traits.form != "linear":
         raise ValueError("features='linear' needs kernel='linear'")
+    if features == "local" and traits.form == "linear":
+        raise ValueError("features='local' needs a non-linear kernel")
     if features == "fourier" and traits.spectrum is None:
         raise ValueError("Fourier features need the rbf or laplacian kernel; nystrom takes any")
     has_size = features == "exact" and settings.n_components

@@ -16,14 +16,14 @@ from scipy import sparse
 from torchsvm.data import Batch, Dataset
 from torchsvm.data.sampling import stratified_sample
 from torchsvm.data.store.cache import writing_to
-from torchsvm.solvers.local.partition import OVERLAP, Partition
+from torchsvm.solvers.local.partition import Partition
 from torchsvm.solvers.solver import Ranks
 
 HELD_SHARE = 1 / 6  # of a probed cell; more would make it a poorer model than the final one
 HELD_ROWS = 10_000, 40_000  # they show a gain of 0.2 and 0.1 point
-PROBED_SHARE, MOST_PROBED_SHARE = 0.05, 0.5  # of the cells, between and under those limits
+PROBED_SHARE = 0.05  # of the cells, within those limits
 STRATA_SAMPLE_ROWS = 4096  # enough to find the cells that rare strata lie in
-CROWDED = 6  # times the usual rows. Only repeated rows fill a cell so, and a sample of them will do
+CROWDED = 10  # times the planned rows. Only repeated rows fill a cell so, and a sample will do
 BLOCK_SHARE, MOST_BLOCK_BYTES = 1 / 16, 1 << 25  # of the memory; routing makes several copies
 ROW_BYTES = 64  # that routing takes for a row, however narrow
 
@@ -51,25 +51,36 @@ class Schedule(NamedTuple):
     def batches(self) -> int:
         return int(self.batch[-1]) + 1
 
+    def held_rows(self, data: Dataset, rows: np.ndarray, cells: np.ndarray) -> Batch:
+        """Each weighs as much as the rows that it stands for."""
+        x, y, weight = data.take(rows)
+        return Batch(x, y, (1 if weight is None else weight) / self.chance[cells])
+
 
 def is_held_out(rows: np.ndarray) -> np.ndarray:
     """Should their cell be probed. Multiples of the golden ratio follow no period of the data."""
     return rows * 0.6180339887498949 % 1 < HELD_SHARE
 
 
-def schedule(data: Dataset, cells: Partition, batch_rows: int, seed: int) -> Schedule:
-    """Half of the probes are drawn by their rows, and half so that every stratum counts alike."""
+def schedule(
+    data: Dataset, cells: Partition, batch_rows: int, seed: int, probes: int = 0
+) -> Schedule:
+    """Half of the probes are drawn by their rows, and half so that every stratum counts alike.
+
+    They are dealt into `probes` batches, by default as few as will do.
+    """
     rng, count = np.random.default_rng(seed), len(cells.rows)
     rows = stratified_sample(data, max(STRATA_SAMPLE_ROWS, data.num_strata), rng)
     parts = np.array_split(rows, 1 + len(rows) * data.nbytes // len(data) // MOST_BLOCK_BYTES)
     found = np.concatenate([cells.router(data.take(some).x).numpy(force=True) for some in parts])
     interest = np.bincount(found, minlength=count) / len(found) + cells.rows / cells.rows.sum()
     wanted = np.clip(PROBED_SHARE * len(data), *np.divide(HELD_ROWS, HELD_SHARE)) / len(data)
-    chance = (interest / 2 * max(1, count * min(wanted, MOST_PROBED_SHARE))).clip(1e-9, 1)
+    chance = (interest / 2 * max(1, count * wanted)).clip(1 if wanted >= 1 else 1e-9, 1)
     is_probed = np.diff(np.floor(np.r_[0, chance.cumsum()] + rng.random())) > 0
     is_probed[chance.argmax()] |= not is_probed.any()
     probe = np.full(count, -1)
-    probe[is_probed] = _runs(cells.rows[is_probed], batch_rows)
+    probes = probes or _runs(cells.rows[is_probed], batch_rows)[-1] + 1
+    probe[is_probed] = np.arange(is_probed.sum()) % probes
     return Schedule(probe.max() + 1 + _runs(cells.rows, batch_rows), probe, chance)
 
 
@@ -85,7 +96,7 @@ class DealtRows:
 
     Attributes:
         held: The held-out rows' numbers, in order.
-        held_weight: How many rows each of them stands for.
+        held_cells: Their cells.
     """
 
     def __init__(
@@ -114,8 +125,7 @@ class DealtRows:
                         self._deal(self._numbers(first + size * rank, size), *members, ranks)
                     )
             self.file.flush()
-        self.held, cell = map(np.concatenate, zip(*held, strict=True))
-        self.held_weight = 1 / plan.chance[cell]
+        self.held, self.held_cells = map(np.concatenate, zip(*held, strict=True))
 
     def read(self, batch: int) -> CellRows:
         """In the order of the data."""
@@ -169,7 +179,7 @@ class DealtRows:
         self, numbers: np.ndarray, rows: np.ndarray, cells: np.ndarray
     ) -> np.ndarray:
         """A stratum that would fit the cell whole is never thinned."""
-        limit = CROWDED * (1 + OVERLAP) * self.cell_rows
+        limit = CROWDED * self.cell_rows
         if self.cells.rows.max() <= limit:
             return np.ones(len(rows))
         alike = self.data.stratum_sizes[self.data.strata_of(numbers)][rows]

@@ -19,9 +19,9 @@ TURNS = 3  # of a cut's direction, and of k-means after the cuts; more changed n
 LEAST_SHARE = 1 / 8  # of the usual cell's rows; a smaller cell would be nearly all border
 FLAT_CELLS = 512  # so few are searched faster without hubs
 HUBS_PER_ROOT, HUB_REACH = 2, 5  # a hub searches this many times its own cells
-# A row is copied into the cells behind its nearest borders. Copies add this share to the rows;
-# twice as many gained under 0.1 point.
-OVERLAP, BORDERS = 0.5, 2
+# A row is copied into the cells behind its nearest borders. Copies add from half to all of the
+# rows: data that needs large cells gained 0.3 point by the latter, and other data nothing.
+BORDERS, LEAST_OVERLAP, FULL_OVERLAP_ROWS = 2, 0.5, 4000
 
 
 class Partition(NamedTuple):
@@ -61,7 +61,8 @@ def partition(data: Dataset, cell_rows: int, seed: int, like: Tensor) -> Partiti
         cell = router.nearest_cells(x)[:, 0]
     near, gaps = _borders(router, x)
     ranked = torch.cat([gaps.flatten().sort().values, x.new_tensor([torch.inf])])
-    reach = float(ranked[min(int(OVERLAP * len(x)), len(ranked) - 1)])
+    overlap = np.clip(cell_rows / FULL_OVERLAP_ROWS, LEAST_OVERLAP, 1)
+    reach = float(ranked[min(int(overlap * len(x)), len(ranked) - 1)])
     counts = torch.cat([cell, near[:, 1:][gaps < reach]]).bincount(minlength=len(centres))
     return Partition(router, counts.numpy() * (len(data) / len(x)), reach)
 

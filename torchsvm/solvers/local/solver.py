@@ -61,7 +61,7 @@ class LocalSolver(Solver):
         self.unsettled, self.has_local_optima = 0, False
         self.probe: list[Expansions] = []
         self.parts: list[Expansions] = []
-        self.held: tuple[Tensor, Tensor] | None = None  # row numbers and weights
+        self.held: tuple[Tensor, Tensor] | None = None  # row numbers and cells
         width = max(data.num_features, LEAST_ROW_VALUES)
         affordable = BATCH_SHARE * self.budget * len(data) / needs.usual_bytes(data, self.task)
         most = SPARSE_BATCH_ROWS if data.is_sparse else BATCH_VALUES // width
@@ -198,7 +198,7 @@ class LocalSolver(Solver):
 
     def _solve(self, batches: list[int]) -> None:
         dealt, mine, is_probe = self._dealt, None, self.share < 0
-        self.held = torch.from_numpy(dealt.held), torch.from_numpy(dealt.held_weight)
+        self.held = torch.from_numpy(dealt.held), torch.from_numpy(dealt.held_cells)
         for batch in batches:
             if batch % self.ranks.size == self.ranks.rank:
                 mine = self._solved(dealt, batch, 1.0 if is_probe else self._kept_share)
@@ -228,13 +228,14 @@ class LocalSolver(Solver):
         if self.is_scout and not self.ranks.from_first(weighing.is_far_behind(self.task, *rows)):
             self.is_scout, self.whole = False, self._full_solver()
         else:
-            self.share = self.ranks.from_first(weighing.best_share(self.task, *rows))
+            are_costly = self.schedule.chance.mean() < 1 / 2
+            self.share = self.ranks.from_first(weighing.best_share(self.task, *rows, are_costly))
 
     def _held_rows(self) -> Batch:
         assert self.held is not None
-        rows, weight = (values.numpy(force=True) for values in self.held)
-        x, y, own = self.data.take(rows)
-        return Batch(x, y, weight if own is None else weight * own)
+        return self.schedule.held_rows(
+            self.data, *(values.numpy(force=True) for values in self.held)
+        )
 
     def _scout(self) -> Solver:
         rng = np.random.default_rng(self.plan.settings.seed)
@@ -260,13 +261,20 @@ class LocalSolver(Solver):
     def _whole_svm(self) -> SVM:
         if self.whole is not None:
             return self.whole.machine().svm
-        width, zeros = self.data.num_features, self.like.new_zeros(1, self.task.outputs)
-        basis = KernelBasis(self.kernel, self.like.new_zeros(1, width))
-        return self.task.machine(width, basis, zeros, zeros[0].clone())
+        return blank_svm(self.plan, self.data.num_features, self.like)
 
     def _blend(self, parts: list[Expansions], share: float) -> SVM:
         whole = self._whole_svm()
         return LocalSVM(whole, self.cells.router, *_as_one(parts), share) if parts else whole
+
+
+def blank_svm(plan: Plan, width: int, like: Tensor) -> SVM:
+    """It scores 0 everywhere, for cells that stand alone."""
+    zeros, basis = (
+        like.new_zeros(1, plan.task.outputs),
+        KernelBasis(plan.kernel, like.new_zeros(1, width)),
+    )
+    return plan.task.machine(width, basis, zeros, zeros[0].clone())
 
 
 def _as_one(parts: list[Expansions]) -> list[Expansions]:

@@ -1,0 +1,99 @@
+"""What a search trains and scores on: folds of all rows or, of huge data, a few cells each."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from torchsvm.data import ArrayDataset, Batch, Dataset
+from torchsvm.data.sampling import fold_numbers
+from torchsvm.linalg import full_precision
+from torchsvm.model.fitted import Model
+from torchsvm.nn.local import LocalSVM
+from torchsvm.settings import Settings
+from torchsvm.solvers import Ranks
+from torchsvm.solvers.dtype import needs_float64
+from torchsvm.solvers.local.batches import DealtRows, schedule
+from torchsvm.solvers.local.cell_problems import solve_cells
+from torchsvm.solvers.local.partition import partition
+from torchsvm.solvers.local.solver import blank_svm
+from torchsvm.solvers.plan import Plan, make_kernel, make_plan
+from torchsvm.tasks import Task
+from torchsvm.training.datamodule import SVMDataModule
+from torchsvm.training.fitting import Device, fit
+
+MAX_FOLDED_BYTES = 1 << 29  # every fold copies its rows
+
+
+class Fold(NamedTuple):
+    """`model` trains one with these settings, without the `held` rows."""
+
+    model: Callable[[Settings], Model]
+    held: Batch
+
+
+def make_folds(
+    settings: Settings, data: Dataset, task: Task, count: int, device: Device
+) -> list[Callable[[], Fold]]:
+    """Makers of the folds, since each holds a copy of its rows."""
+    plan = make_plan(settings, task, data)
+    if plan.features == "local":
+        return _cell_folds(plan, data, count, torch.device(device or "cpu"))
+    rng = np.random.default_rng(settings.seed)
+    size = MAX_FOLDED_BYTES * len(data) // max(1, data.nbytes)
+    x, y, weight = (
+        data.take(np.sort(rng.choice(len(data), size, False))) if size < len(data) else data.load()
+    )
+    whole, fold_of = ArrayDataset(x, y, data.num_strata, weight), fold_numbers(y, count, rng)
+    numbers = np.unique(fold_of[fold_of >= 0])
+    return [partial(_row_fold, whole, fold_of == fold, task, device) for fold in numbers]
+
+
+def _row_fold(data: Dataset, is_held: np.ndarray, task: Task, device: Device) -> Fold:
+    """Along C, a fit starts from the last one's coefficients and scores."""
+    (x, y, weight), held = (data.take(np.flatnonzero(rows)) for rows in (~is_held, is_held))
+    train, last, start = ArrayDataset(x, y, data.num_strata, weight), Settings(), None
+
+    def model(settings: Settings) -> Model:
+        nonlocal last, start
+        start = start if last.gamma == settings.gamma and last.C < settings.C else None
+        module = fit(settings, SVMDataModule(train, task=task), device, start=start, is_trial=True)
+        last, start = settings, module.solver.warm_start()
+        return module.model
+
+    return Fold(model, held)
+
+
+def _cell_folds(
+    plan: Plan, data: Dataset, count: int, device: torch.device
+) -> list[Callable[[], Fold]]:
+    """Thinning the rows would favour a smoother model than all of them can bear."""
+    seed, like = plan.settings.seed, torch.zeros(0, dtype=plan.dtype)
+    with full_precision(like.device):
+        cells = partition(data, plan.cell_rows, seed, like)
+        probes = schedule(data, cells, len(data), seed, count)
+        memory = plan.settings.memory_mb * 2**20
+        dealt = DealtRows(data, cells, probes, Ranks(), plan.cell_rows, memory)
+    fold_of, router = probes.probe[dealt.held_cells], cells.router.to(device)
+
+    def fold(number: int) -> Fold:
+        rows, is_own = dealt.read(number), fold_of == number
+        train = ArrayDataset(rows.batch.x, rows.batch.y, data.num_strata)
+
+        def model(settings: Settings) -> Model:
+            kernel = make_kernel(settings, data)
+            is_wide = needs_float64(settings, train, kernel, plan.cell_rows)
+            dtype = torch.float64 if is_wide else torch.float32
+            own = replace(plan, settings=settings, kernel=kernel.to(device, dtype), dtype=dtype)
+            weights = torch.as_tensor(plan.weights, dtype=dtype, device=device)
+            with full_precision(device):
+                parts = solve_cells(own, rows, 2 * len(train), weights).expansions
+            blank = blank_svm(own, data.num_features, weights)
+            return Model(plan.task, LocalSVM(blank, router, parts, 1.0))
+
+        return Fold(model, probes.held_rows(data, dealt.held[is_own], dealt.held_cells[is_own]))
+
+    return [partial(fold, number) for number in np.unique(fold_of)]
