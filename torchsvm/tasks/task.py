@@ -42,10 +42,14 @@ class DualStack:
 
 
 class StackLimits(NamedTuple):
-    """The most rows that a stack should hold, and that a problem may have to share one."""
+    """The most rows that a stack should hold, and that a problem may have to share one.
+
+    Problems of at most `small_rows` rows are solved whole, so their rows may come in any order.
+    """
 
     rows: int
     problem_rows: float
+    small_rows: int = 0
 
 
 class Task(ABC):

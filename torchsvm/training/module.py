@@ -223,6 +223,7 @@ class SVMModule(LightningModule):
             exchanges = summed, strategy.broadcast, _gathered
             ranks = Ranks(trainer.global_rank, trainer.world_size, *exchanges)
         self.solver = make_solver(plan, self.data, self.device, ranks, self.start)
+        self.solver.is_trial = self.is_trial
         self._model = self._tried = None
 
     def _snapshot(self) -> Model:
