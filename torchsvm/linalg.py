@@ -132,6 +132,7 @@ def times(x: Rows, matrix: Tensor) -> Tensor:
     """``x @ matrix``, for dense or sparse ``x``."""
     if isinstance(x, Tensor):
         return product(x, matrix.T)
+    x = x.tocsr()
     indices, starts = (
         torch.from_numpy(part.astype(np.int64)).to(matrix.device) for part in (x.indices, x.indptr)
     )

@@ -147,11 +147,17 @@ class SVM(nn.Module):
         """An expansion in the kernel ``(x - origin).(z - origin)`` as a linear model."""
         assert isinstance(self.basis, KernelBasis)
         centres, bias = self.basis.rows(), self.bias.detach()
+        rows = centres - origin if isinstance(centres, Tensor) else centres  # never if sparse
+        if self.class_sizes is None:
+            weight = times(rows.T, self.coef)
+        else:  # class by class, since `full_coef` grows with the rows times the pairs
+            sums, first = self.coef.new_zeros(len(bias), self.in_features), 0
+            for size, columns in zip(self.class_sizes, self.pair_columns, strict=True):
+                block = slice(first, first := first + size)
+                sums.index_add_(0, columns, times(rows[block].T, self.coef[block]).T)
+            weight = sums.T
         if isinstance(centres, Tensor):
-            weight = (centres - origin).T @ self.full_coef()
             bias = bias - origin @ weight
-        else:  # sparse rows are never centred
-            weight = times(centres.T.tocsr(), self.full_coef())
         return SVM(self.in_features, self.num_classes, self.strategy, None, weight, bias)
 
     def extra_repr(self) -> str:
