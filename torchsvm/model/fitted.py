@@ -72,13 +72,12 @@ class Model:
         return _join([self.task.decide(scores) for scores in self.score_chunks(x)])
 
     def probabilities(self, x: Any) -> Tensor:
-        return self.predict_with_probabilities(x)[1]
+        calibration = self._calibration()
+        return _join([self.task.probabilities(calibration, s) for s in self.score_chunks(x)])
 
     def predict_with_probabilities(self, x: Any) -> tuple[Tensor, Tensor]:
         """Both from one scoring of the rows."""
-        if self.calibration is None:
-            raise ValueError(UNCALIBRATED)
-        calibration, indices, shares = self.calibration.to(self.svm.coef.device), [], []
+        calibration, indices, shares = self._calibration(), [], []
         for scores in self.score_chunks(x):
             indices.append(self.task.decide(scores))
             shares.append(self.task.probabilities(calibration, scores))
@@ -129,6 +128,11 @@ class Model:
         scores, y, weight = map(torch.cat, zip(*parts, strict=True))
         unseen = self.unseen(scores, y.numpy(), weight.double().numpy())
         self.calibration = self.task.calibrate(unseen, is_weighted)
+
+    def _calibration(self) -> Calibration:
+        if self.calibration is None:
+            raise ValueError(UNCALIBRATED)
+        return self.calibration.to(self.svm.coef.device)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_scorer": None}

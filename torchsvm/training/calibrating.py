@@ -16,6 +16,7 @@ from torchsvm.tasks.unseen import Unseen
 
 KEPT_VALUES = 1 << 17  # of the solver's own scores; more would show in the time of a fit
 SCORED_ROWS = 768  # for all their outputs, which costs a prediction
+LEAST_SCORED_ROWS = 256  # with so many outputs that it affords fewer, they would tell little
 SCORED_MODEL_BYTES = 1 << 24  # preparing a larger model for that would show in time and memory
 TRIAL_BYTES = 1 << 28  # a trial's rows are held in memory
 ALIGNED_ROWS = 2048  # they fix a median and a deviation within a few percent
@@ -45,10 +46,11 @@ def own_scores(model: Model, solver: Solver, data: Dataset) -> Unseen | None:
         values.numpy(force=True)[rows], data.strata_of(rows), weight, data.total_weights
     )
     model_bytes = data.nbytes * len(model.svm.coef) / len(data) * (model.svm.basis is not None)
-    if model.task.slots == model.task.outputs or model_bytes > SCORED_MODEL_BYTES:
+    size = min(SCORED_ROWS, KEPT_VALUES * 8 // model.task.outputs)
+    is_costly = model_bytes > SCORED_MODEL_BYTES or size < LEAST_SCORED_ROWS
+    if model.task.slots == model.task.outputs or is_costly:
         return unseen
     strata = np.where(np.isnan(unseen.values).any(1), -1, unseen.y)
-    size = min(SCORED_ROWS, KEPT_VALUES * 8 // model.task.outputs)
     scored = stratified_sample(ArrayDataset(unseen.values, strata, data.num_strata), size, rng)
     return replace(unseen, scores=model.scores(data.take(rows[scored]).x), scored=scored)
 
