@@ -95,7 +95,8 @@ def make_plan(
         own = features, size, dtype, reason, choices.get("method", "sgd")  # 0.3 had no other
         return Plan(settings, feed, task, weights, kernel.to(dtype), *own)
 
-    exact_task = task.planned(settings, None, shares_rows=settings.kernel != "linear")
+    summed_weights = data.num_features if traits_of(kernel).form == "linear" else None
+    exact_task = task.planned(settings, summed_weights, shares_rows=True)
     features, reason = _features(settings, exact_task, data, kernel, feed != "solver")
     task, size = exact_task, 0
     if features != "exact":

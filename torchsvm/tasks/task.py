@@ -94,8 +94,8 @@ class Task(ABC):
 
         Args:
             settings: The user's.
-            weights: How many weights an output has, if the model is a fixed-size linear one.
-            shares_rows: Whether the outputs share the kernel values of support vectors.
+            weights: How many weights an output has, unless it stays a sum over support vectors.
+            shares_rows: Whether the outputs are trained as sums over shared support vectors.
         """
 
     @property
