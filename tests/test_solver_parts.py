@@ -160,7 +160,7 @@ def test_rounding_is_undone_where_it_shows_and_resumes_exactly(C, gamma, shows, 
     x = x.astype(np.float32)
     solver, states = rounding_solver(x, y, C, gamma), {}
     while not solver.done:
-        states[solver.is_rounded] = copy.deepcopy(solver.state_dict())
+        states[solver.open.is_rounded] = copy.deepcopy(solver.state_dict())
         solver.step(next(solver.batches()))
     assert set(states) == ({True, False} if shows else {True})
     expected = libsvm.SVC(C=C, gamma=gamma).fit(x, y).decision_function(x)

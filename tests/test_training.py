@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchsvm
 from torchsvm import SVMDataModule, SVMModule
 from torchsvm.cli import main
-from torchsvm.tasks import strategy_choice
+from torchsvm.tasks import classification
 from torchsvm.training.quiet import QUIET_TRAINER
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -129,7 +129,7 @@ def test_released_checkpoints_resume(run, tmp_path, monkeypatch):
         shutil.copytree(Path(__file__).parent / "stored/checkpoint-1", tmp_path / "a")
     )
     main(f"fit --config {run}/config.yaml --out whole --trainer.max_steps -1".split())
-    monkeypatch.setattr(strategy_choice, "MAX_PAIRED_WEIGHTS", 0)  # a new run would now choose ova
+    monkeypatch.setattr(classification, "choose_strategy", lambda *_: "ova")  # for a new run
     main(f"fit --out {run} --resume --trainer.max_steps -1".split())
     assert metrics(run)["converged"]
     assert metrics(run)["model"] == metrics("whole")["model"]

@@ -1,5 +1,6 @@
 """How class labels relate to scores under each multiclass strategy."""
 
+from collections.abc import Callable
 from typing import Literal, get_args
 
 import torch
@@ -13,6 +14,7 @@ STRATEGIES: tuple[str, ...] = get_args(Strategy)
 ZERO_SCORE = -1e-12  # LIBSVM gives a pair that scores 0 to its second class
 # The most that wins add to a tie-break by defeats: enough to part classes whose defeats are equal.
 MARGIN_IN_TIES = 0.01
+CACHED_LEADS = 1 << 19  # 2 MB
 
 
 def class_pairs(num_classes: int, device: torch.device | str | None = None) -> Tensor:
@@ -34,21 +36,44 @@ def vote(pair_scores: Tensor, pairs: Tensor, num_classes: int, ties: Ties = "def
     >>> vote(torch.tensor([[1.0, -3.0, 1.0]]), class_pairs(3), 3).argmax(-1)
     tensor([2])
     """
-    flat = at_least_float32(pair_scores.reshape(-1, pair_scores.shape[-1]).T)
+    scores = at_least_float32(pair_scores)
     if ties == "first":
-        flat = flat.where(flat != 0, ZERO_SCORE)
-    by_class = pairs.flatten().argsort()
-    leads = torch.cat([flat, -flat]).index_select(0, by_class)
-    leads = leads.unflatten(0, (num_classes, num_classes - 1))
-    wins, margin = (leads > 0).to(flat.dtype).sum(1), leads.sum(1)
+        scores = scores.where(scores != 0, ZERO_SCORE)
+    wins, margin, lost = over_rivals(scores, pairs, num_classes, _tallies)
     is_tied = (wins == wins.amax(0, keepdim=True)).sum(0, keepdim=True) > 1
-    defeats = leads.clamp_max(0).sum(1) + MARGIN_IN_TIES * margin / (margin.abs() + 1)
-    earliness = -torch.arange(num_classes, device=flat.device)[:, None].to(flat.dtype)
+    defeats = lost + MARGIN_IN_TIES * margin / (margin.abs() + 1)
+    earliness = -torch.arange(num_classes, device=wins.device)[:, None].to(wins.dtype)
     margin = torch.where(
         is_tied, {"defeats": defeats, "first": earliness}.get(ties, margin), margin
     )
     scores = wins + margin / (3 * (margin.abs() + 1))
     return scores.T.reshape(*pair_scores.shape[:-1], num_classes)
+
+
+def over_rivals(
+    pair_values: Tensor, pairs: Tensor, num_classes: int, reduce: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Applies `reduce` to ``(classes, rivals, rows)`` leads, to give ``(..., classes, rows)``.
+
+    On a CPU it takes a few classes at a time, whose leads stay in the cache.
+    """
+    flat, (first, second) = pair_values.reshape(-1, pair_values.shape[-1]).T.contiguous(), pairs
+    slots = torch.cat([first * (num_classes - 1) + second - 1, second * (num_classes - 1) + first])
+    numbers = torch.arange(pairs.shape[1], device=pairs.device).repeat(2)
+    columns = numbers.scatter(0, slots, numbers).view(num_classes, -1)
+    sides, size = rival_sides(num_classes, flat.device).to(flat.dtype)[..., None], num_classes
+    if flat.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        size = max(1, CACHED_LEADS // max(1, num_classes * flat.shape[1]))
+    blocks = [
+        reduce(flat.index_select(0, some.flatten()).unflatten(0, some.shape) * signs)
+        for some, signs in zip(columns.split(size), sides.split(size), strict=True)
+    ]
+    return torch.cat(blocks, -2)
+
+
+def _tallies(leads: Tensor) -> Tensor:
+    """Each class's wins, its summed leads, and its summed defeats."""
+    return torch.stack([leads.sign().clamp_min(0).sum(1), leads.sum(1), leads.clamp_max(0).sum(1)])
 
 
 def pair_columns(num_classes: int, device: torch.device | str | None = None) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.functional.strategies import own_leads
-from torchsvm.nn.coupling import by_rival, couple, couple_as_libsvm
+from torchsvm.nn.coupling import couple, couple_as_libsvm
 from torchsvm.nn.logistic import fit_classes, fit_pairs
 from torchsvm.nn.score_tags import read_tags
 from torchsvm.precision import at_least_float32
@@ -148,7 +148,7 @@ class Calibration(nn.Module):
         if pair_scores is None:
             return at_least_float32(scores) * self.slope
         odds = at_least_float32(pair_scores) * self.slope + self.pair_offset
-        return (couple_as_libsvm if self.is_libsvms else couple)(by_rival(odds, scores.shape[-1]))
+        return (couple_as_libsvm if self.is_libsvms else couple)(odds, scores.shape[-1])
 
 
 def _array(values: Tensor) -> np.ndarray:

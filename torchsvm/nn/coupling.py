@@ -1,30 +1,28 @@
 """From the log odds of every pair of classes to the log probability of each class."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchsvm.functional.strategies import pair_columns, rival_sides
+from torchsvm.functional.strategies import class_pairs, over_rivals, pair_columns, rival_sides
 
 MOST_ITERATIONS = 16  # the system is well conditioned, so these give four digits
 LEAST_SHARE = 1e-7  # LIBSVM's own
 
 
-def by_rival(odds: Tensor, classes: int) -> Tensor:
-    """``(..., classes, classes - 1)``: the log odds of each class against each of its rivals."""
-    return odds[..., pair_columns(classes, odds.device)] * rival_sides(classes, odds.device)
-
-
-def couple(leads: Tensor) -> Tensor:
+def couple(odds: Tensor, classes: int) -> Tensor:
     """Price and others (1994): ``1 / (1 + the sum of the rivals' odds)``, up to a factor."""
-    return -nn.functional.pad(-leads, (0, 1)).logsumexp(-1)
+    pairs = class_pairs(classes, odds.device)
+    rivals = over_rivals(odds, pairs, classes, lambda leads: (-leads).logsumexp(1))
+    logits = -torch.stack([rivals, torch.zeros_like(rivals)]).logsumexp(0)
+    return logits.T.reshape(*odds.shape[:-1], classes)
 
 
-def couple_as_libsvm(leads: Tensor) -> Tensor:
+def couple_as_libsvm(odds: Tensor, classes: int) -> Tensor:
     """Wu, Lin and Weng (2004): the probabilities that agree best with all pairs, in squares.
 
     It is solved by conjugate gradients, since ONNX has no linear solver.
     """
-    classes = leads.shape[-2]
+    leads = odds[..., pair_columns(classes, odds.device)] * rival_sides(classes, odds.device)
     places = torch.arange(classes, device=leads.device)
     rivals = places[:-1] + (places[:-1] >= places[:, None])
     wins = leads.sigmoid().clamp(LEAST_SHARE, 1 - LEAST_SHARE)

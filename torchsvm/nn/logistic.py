@@ -14,6 +14,8 @@ OUTLYING = 10  # times the scores' ninth decile; a score beyond says nothing mor
 # since the evidence is discounted as well.
 DOUBT = 0.25
 KEPT_LEADS = 4096  # enough to fix a slope within a few percent
+MANY_PAIRS = KEPT_LEADS // 4  # with fewer leads for each, a pair's own fit would be noise
+KEPT_RIVALS = 16  # of a row's nearest, and as many that stand for the rest
 NEWTON_STEPS, SETTLED = 30, 1e-3  # the latter in units of the summed log loss
 
 
@@ -31,6 +33,9 @@ def fit_pairs(
     classes = len(totals)
     first, second = np.triu_indices(classes, 1)
     prior, count = np.log(totals[first] / totals[second]), len(first)
+    if count > MANY_PAIRS:
+        slope, of_prior = _fit_all_rivals(leads, labels, weight, totals)
+        return np.array(slope), (1 + of_prior) * prior
     row, slot = np.nonzero(~np.isnan(leads))
     own = labels[row]
     is_second = slot < own
@@ -103,6 +108,32 @@ def fit_classes(
         higher = pull / (firmness + np.abs(pull) + OWN_DEVIATION**-2)
         offsets = offsets + higher * _trust(higher @ pull, _freedom(firmness, OWN_DEVIATION))
     return slope, offsets - slope * centre
+
+
+def _fit_all_rivals(
+    leads: np.ndarray, labels: np.ndarray, weight: np.ndarray, totals: np.ndarray
+) -> tuple[float, float]:
+    """One slope for all pairs, and a coefficient of their priors, as in `_fit_shared`.
+
+    Coupling gives a row's own class the share that a softmax over its negated leads does.
+    """
+    classes, known = len(totals), np.count_nonzero(~np.isnan(leads), 1)[:, None]
+    if not len(labels):
+        return 0.0, 0.0
+    # Unknown leads sort last. Each evenly spaced far rival counts for all in its stretch.
+    near, stretch = np.arange(KEPT_RIVALS), (known - KEPT_RIVALS).clip(0) / KEPT_RIVALS
+    places = np.hstack([near + 0 * known, (KEPT_RIVALS + (near + 0.5) * stretch).astype(int)])
+    counts = np.hstack([near < known, stretch + 0 * near]).T
+    slots = np.take_along_axis(leads.argsort(1), places, 1)
+    lead = _tamed(np.nan_to_num(np.take_along_axis(leads, slots, 1)))
+    prior = np.log(totals[slots + (slots >= labels[:, None])] / totals[labels, None])
+    features = np.pad(np.stack([-lead.T, 0 * lead.T, prior.T]), ((0, 0), (1, 0), (0, 0)))
+    base = features[2] + np.log(np.vstack([np.ones(len(labels)), counts.clip(1e-30)]))
+    doubt = DOUBT / (len(labels) + 2)
+    target = np.vstack([np.full(len(labels), 1 - doubt), doubt * counts / counts.sum(0)])
+    mass = weight / np.bincount(labels, weight, classes)[labels] * totals[labels]
+    slope, _, of_prior = _fit_shared(base, features, target, mass / mass.mean())
+    return slope, of_prior
 
 
 def _tamed(scores: np.ndarray) -> np.ndarray:

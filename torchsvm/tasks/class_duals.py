@@ -1,5 +1,6 @@
 """The dual problems of classification: one for each pair of classes, or one for all of them."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -50,21 +51,22 @@ class Pairs:
 
     def stacks(self, limits: StackLimits) -> list[Callable[[], DualStack]]:
         """Pairs of like size are solved side by side, so that they share a step's overhead."""
-        ranked, outputs = self.counts[self.pairs].sum(0).sort(descending=True, stable=True)
-        sizes, negated = ranked.tolist(), (-ranked).cpu().numpy()
+        ranked, outputs = (-self.counts[self.pairs].sum(0)).sort(stable=True)
+        negated = ranked.cpu().numpy()
         stacks: list[Callable[[], DualStack]] = []
         first = 0
-        while first < len(sizes):
-            alike = int(negated.searchsorted(-ALIKE * sizes[first], side="right"))
-            stop = min(alike, first + max(1, limits.rows // max(1, sizes[first])))
-            if sizes[first] > limits.problem_rows:
+        while first < len(negated):
+            size = -int(negated[first])
+            alike = int(negated.searchsorted(math.floor(-ALIKE * size), side="right"))
+            stop = min(alike, first + max(1, limits.rows // max(1, size)))
+            if size > limits.problem_rows:
                 stop = first + 1
-            stacks.append(partial(self._stack, outputs[first:stop]))
+            stacks.append(partial(self._stack, outputs[first:stop], limits.small_rows))
             first = stop
         return stacks
 
-    def _stack(self, outputs: Tensor) -> DualStack:
-        """Each pair's rows keep their `order`, and are followed by padding."""
+    def _stack(self, outputs: Tensor, small_rows: int) -> DualStack:
+        """Each pair's rows keep their `order` unless they are few, and are followed by padding."""
         first, second = self.pairs[:, outputs, None]
         counts, starts = self.counts, self.counts.cumsum(0) - self.counts
         size = counts[first] + counts[second]
@@ -72,7 +74,8 @@ class Pairs:
         offset = starts[first].where(place < counts[first], starts[second] - counts[first])
         last = len(self.order) - 1
         position = self.by_class[(place + offset).clamp_max(last)].where(place < size, last + 1)
-        position = position.sort(dim=1).values
+        if len(place) > small_rows:
+            position = position.sort(dim=1).values
         rows = self.order[position.clamp_max(last)]
         is_first = self.y[rows] == first
         signs = (torch.where(is_first, 1, -1) * (position <= last)).to(self.cost)[:, None]

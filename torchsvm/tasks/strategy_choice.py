@@ -1,13 +1,16 @@
-"""Which multiclass strategy the default takes."""
+"""Which multiclass strategy the default takes: pairs, unless they cost too much."""
 
 import math
 
 from torchsvm.functional.strategies import Strategy
 from torchsvm.settings import Settings
 
-# Pairs grow with the square of the classes, but cost less where they share support vectors.
-MAX_PAIRED_CLASSES, MAX_PAIRED_KERNEL_CLASSES = 32, 128
-MAX_PAIRED_WEIGHTS = 1 << 20  # every step touches them all
+PAIR_BYTES = 128  # a pair's bias, calibration and entries in the tables that voting reads
+# With this many weights, as on text, a class can be cut off from all the others about as well as
+# from each. Landmarks and a network's features are fewer.
+WIDE = 4096
+MAX_PAIRED_WEIGHTS = 1 << 20  # of a wide model; every step touches them all
+MAX_SUMMED_WEIGHTS = 1 << 24  # the same, if only predicting touches them
 
 
 def choose_strategy(
@@ -18,6 +21,11 @@ def choose_strategy(
         return "ovo"
     if settings.strategy != "auto":
         return settings.strategy
-    limit = MAX_PAIRED_KERNEL_CLASSES if shares_rows else MAX_PAIRED_CLASSES
-    pairs_fit = (weights or 0) * math.comb(classes, 2) <= MAX_PAIRED_WEIGHTS
-    return "ovo" if classes <= limit and pairs_fit else "ova"
+    pairs, weights = math.comb(classes, 2), weights or 0
+    most_weights = MAX_SUMMED_WEIGHTS if shares_rows else MAX_PAIRED_WEIGHTS
+    if weights > WIDE and pairs * weights > most_weights:
+        return "ova"
+    # Summing support vectors takes two copies of the weights. Steps take six, and a batch's scores.
+    values = 2 * weights if shares_rows else 6 * weights + 1024
+    is_held = pairs * (PAIR_BYTES + 4 * values) <= settings.memory_mb * 2**20 / 2  # rows need room
+    return "ovo" if is_held or pairs <= classes else "ova"

@@ -14,6 +14,7 @@ from torchsvm.tiles.dense import Tiles, dense_tiles
 from torchsvm.tiles.sparse import SparseTiles
 
 CHUNK_VALUES = 1 << 22  # of the rows or their scores: 16 MB, whatever the input's size
+LEAST_ROWS, MOST_SCORES = 256, 1 << 24  # fewer rows make slow products, but 64 MB is the limit
 CLASS_COST = 1 << 13  # a turn of the loop over the classes, in kernel values
 
 
@@ -83,7 +84,9 @@ class Scorer:
 
     @property
     def chunk_rows(self) -> int:
-        return max(256, CHUNK_VALUES // max(len(self.bias), min(self.model.in_features, 2048), 64))
+        least = min(LEAST_ROWS, max(1, MOST_SCORES // len(self.bias)))
+        widest = max(len(self.bias), min(self.model.in_features, 2048), 64)
+        return max(least, CHUNK_VALUES // widest)
 
     @torch.no_grad()
     def __call__(self, x: Any) -> Tensor:
@@ -92,7 +95,9 @@ class Scorer:
         rows = self.tiles.embed(x)
         if not self.blocks:
             return self.tiles.expand(self.coef_by_output, self.centres, rows).add_(self.bias).T
-        if 0 < x.shape[0] * len(self.coef) <= max(len(self.coef), CLASS_COST * len(self.blocks)):
+        values, sums = x.shape[0] * len(self.coef), 2 * x.shape[0] * len(self.bias)
+        is_few = values <= CLASS_COST * len(self.blocks) and sums <= CHUNK_VALUES
+        if values and (is_few or x.shape[0] == 1):
             return self._few_rows(self.tiles.tile(rows, self.centres))
         scores = self.bias.repeat(1, x.shape[0])
         for columns, coef, centres in self.blocks:

@@ -2,16 +2,25 @@
 
 from torchsvm.data import Dataset
 from torchsvm.tasks import Task
+from torchsvm.tasks.strategy_choice import PAIR_BYTES
 
 
 def usual_bytes(data: Dataset, task: Task) -> int:
     """Copies of the rows (embedded, in a pass, as support vectors), and each row's solver state."""
     rows = data.nbytes if data.is_sparse else 4 * len(data) * data.num_features
     # Some 20 working tensors span all slots at once only where the outputs form one problem.
-    state = 4 * task.slots + 154 if task.problems == task.outputs else 80 * task.slots
-    return (3 + data.on_disk) * rows + len(data) * state
+    state = 20 * task.slots + 138 if task.problems == task.outputs else 80 * task.slots
+    return (3 + data.on_disk) * rows + len(data) * state + PAIR_BYTES * task.problems
 
 
 def least_bytes(data: Dataset, task: Task) -> int:
-    """Sorting, scoring and voting all keep a few hundred values for each problem."""
-    return 4 * len(data) * task.slots + 2048 * task.problems
+    return 4 * len(data) * task.slots + PAIR_BYTES * task.problems
+
+
+def spare_bytes(data: Dataset, task: Task, memory_mb: float) -> float:
+    """What is left for working on many problems side by side, and for large tiles."""
+    return max(memory_mb * 2**20 - usual_bytes(data, task), memory_mb * 2**20 / 4)
+
+
+def stacked_row_bytes(width: int, value_bytes: int) -> int:
+    return value_bytes * (4 * width + 150)

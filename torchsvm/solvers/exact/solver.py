@@ -1,11 +1,11 @@
-"""Solves a task's stacks of dual problems, one after another."""
+"""Solves a task's stacks of dual problems, which it deals among the processes."""
 
 import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,17 +15,28 @@ from torchsvm.data import ArrayDataset, Dataset
 from torchsvm.linalg import rows_like, tensor_like
 from torchsvm.nn.kernels import traits_of
 from torchsvm.nn.svm import SVM, KernelBasis, as_centres
-from torchsvm.solvers.exact.descent import Controls, DualDescent
-from torchsvm.solvers.exact.problems import Duals, positions, take
+from torchsvm.solvers.exact import needs, small
+from torchsvm.solvers.exact.dealing import Deal
+from torchsvm.solvers.exact.descent import Controls
+from torchsvm.solvers.exact.open_stack import (
+    CHECKED_ROWS,
+    OpenStack,
+    Part,
+    Solution,
+    places_of,
+    solve_small,
+)
 from torchsvm.solvers.exact.training_rows import TrainingRows
 from torchsvm.solvers.plan import Plan
 from torchsvm.solvers.solver import Machine, Ranks, Solver, State
-from torchsvm.tasks.task import DualStack, StackLimits
+from torchsvm.tasks.task import StackLimits
 
 STACK_VALUES = {"cpu": 1 << 23, "gpu": 1 << 28}  # row values in one stack: 32 MB or 1 GB
 LEAST_ROW_VALUES = 32  # a row's solver state weighs about as much as this many
 MAX_STACKED_ROWS = 4096  # on a CPU, a larger problem fills the cores by itself
-CHECKED_ROWS = 64  # they give a typical error within a tenth
+MANY_PROBLEMS = 1000  # fewer can each afford a descent, and leave-one-out scores
+PADDING = 1.1  # allowed for when stacks are cut to one for each process, so that none is left over
+HELD_OUT_EVERY = 5  # rows of a stratum, in small problems; as in five folds
 SPARE_WORK = 2e8  # kernel values; too short a time to notice
 LEAVE_ONE_OUT_WORK = 1 << 31  # multiply-adds, about 20 ms; enough for 900 rows on the margin
 LEAVE_ONE_OUT_STEP = 5e7  # more for each step taken: about a fifth of what a small one costs
@@ -36,23 +47,27 @@ LEAST_DRAFT_ROWS = 32  # of each stratum, so that a rare one is not lost
 DRAFT_TOLERANCE = 0.3  # its sample costs a draft more accuracy than this does
 
 
-class Solution(NamedTuple):
-    """`coef` and `unseen` are ``(rows, slots)``."""
+class News(NamedTuple):
+    """What a process tells the others when its step has solved some problems."""
 
-    coef: Tensor
-    bias: Tensor
-    unseen: Tensor
+    part: Part
+    is_finished: bool
+    unsettled: int = 0
+    has_local_optima: bool = False
 
 
 class ExactSolver(Solver):
-    """Its steps build on each other, so the first process takes them all.
+    """Each process steps on a stack of its own, and all of them keep what has been solved.
 
     A `warm_start` is of a smaller C. Its coefficients are still feasible and its scores still hold,
     so going on costs no kernel values.
+
+    Attributes:
+        open: This process's descent. There is none while its stack is of small problems.
+        begun: The states of stacks that a checkpoint's processes had open, until they are dealt.
     """
 
-    descent: DualDescent
-    is_rounded: bool  # whether the open stack computes with rounded rows
+    open: OpenStack | None
 
     SAVED = ("coef", "bias", "unseen")
     COUNTERS = ("steps", "finished", "unsettled", "has_local_optima")
@@ -69,16 +84,20 @@ class ExactSolver(Solver):
         self.rows = TrainingRows(plan, self.kernel, self.x, self.like)
         shuffled = np.random.default_rng(settings.seed).permutation(len(data))
         order = torch.from_numpy(shuffled).to(device)
+        self.spare_bytes = needs.spare_bytes(data, self.task, settings.memory_mb)
+        self.rows.limit_tiles(self.spare_bytes)
         self._start(order[weight[order] > 0], settings.C * weight, settings.tol, start)
-        # Problems share rows, and a step draws a batch for each problem of its stack.
-        drawn = self.descent.batch_size * self.task.outputs / len(self.stacks)
-        steps = math.ceil(len(self.order) * self.task.slots / drawn)
-        self.epoch_steps = max(steps, LEAST_EPOCH_STEPS)
+        steps = len(self.stacks)
+        if self.open is not None:
+            # Problems share rows, and a step draws a batch for each problem of its stack.
+            drawn = self.open.descent.batch_size * self.task.outputs / len(self.stacks)
+            steps = math.ceil(len(self.order) * self.task.slots / drawn)
+        self.epoch_steps = ranks.from_first(max(math.ceil(steps / ranks.size), LEAST_EPOCH_STEPS))
 
     @property
     def progress(self) -> dict[str, float]:
-        is_idle = self.done or self.descent.done
-        violation = 0.0 if is_idle else float(self.descent.error.max())
+        descent = self.open and self.open.descent
+        violation = float(descent.error.max()) if descent and not descent.done else 0.0
         return {"solved": self.finished / len(self.stacks), "violation": violation}
 
     @property
@@ -93,22 +112,32 @@ class ExactSolver(Solver):
     def batches(self) -> Iterator[Tensor]:
         """Positions in the open pass. They depend on the present scores."""
         while True:
-            is_idle = self.done or self.descent.done or self.ranks.rank
-            yield self.order[:0] if is_idle else self.descent.choose_batch()
+            descent = self.open and self.open.descent
+            yield descent.choose_batch() if descent and not descent.done else self.order[:0]
 
     def step(self, batch: Tensor) -> None:
         if self.done:
             return
         self.steps += 1
-        if not self.ranks.rank:
-            self._advance(batch)
-        self.done, self.converged = self.ranks.from_first(self._status())
+        own, held = self._advance(batch), self._held
+        for process, news in enumerate(self._gathered(own)):
+            if news is not None:
+                news.part.write(self._solved)
+                self.unsettled += news.unsettled
+                self.has_local_optima |= news.has_local_optima
+                if news.is_finished:
+                    self.finished += 1
+                    self.deal.finish(process)
+        if own is not None and (self._held != held or self.open is None):
+            self._open_stack()
+        self.done, self.converged = self._status()
 
     def machine(self) -> Machine:
-        coef, bias, _ = self._solution(with_unseen=False)
+        coef, _, bias, _ = self._solution(with_unseen=False)
         support = self._support(coef)
         sizes = self.strata[support].bincount(minlength=self.task.strata).tolist()
-        coef = coef[support].to(self._summing_dtype(coef[support], support))
+        coef = coef.index_select(0, support)
+        coef = coef.to(self._summing_dtype(coef, support))
         vectors = rows_like(self.x[support.cpu().numpy()], coef)
         kernel = (
             self.kernel if coef.dtype == self.like.dtype else copy.deepcopy(self.kernel).double()
@@ -124,6 +153,7 @@ class ExactSolver(Solver):
 
     def trial(self, data: ArrayDataset) -> SVM:
         solver = ExactSolver(self.plan, data, self.like.device, Ranks(), None)
+        solver.is_trial = True
         solver._run(math.inf)
         return solver.machine().svm
 
@@ -139,137 +169,156 @@ class ExactSolver(Solver):
 
     def state_dict(self) -> State:
         state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
-        descent = None if self.done else self.descent.state_dict()
-        return state | {"descent": descent, "is_rounded": self.is_rounded}
+        own = {} if self.open is None else {self._held: self.open.state_dict()}
+        begun = {k: v for k, v in self.begun.items() if k in self.deal.waiting}
+        begun |= {k: v for each in self._gathered(own) for k, v in each.items()}
+        return state | {"limits": list(self.limits), "left": self.deal.unfinished, "begun": begun}
 
     def load_state_dict(self, state: State) -> None:
-        lacking: State = {"unseen": self.unseen, "is_rounded": False}  # in early releases
-        state = lacking | state
+        state = {"unseen": self.unseen} | state  # early releases have none
         for name in self.SAVED:
             setattr(self, name, state[name].to(self.like, copy=True))
         for name in self.COUNTERS:
             setattr(self, name, state[name])
-        self.done, self.converged = self._status()
-        self._open_stack(state["descent"], state["is_rounded"])
+        if "limits" in state:
+            self._cut_stacks(StackLimits(*state["limits"]))
+            left, begun = state["left"], dict(state["begun"])
+        else:  # up to release 0.3, one process took the widest stacks in turn
+            self._cut_stacks(self._widest_limits())
+            left = range(self.finished, len(self.stacks))
+            only = {"descent": state["descent"], "is_rounded": state.get("is_rounded", False)}
+            begun = {self.finished: only} if left else {}
+        self._deal(left, begun)
+
+    @property
+    def _held(self) -> int | None:
+        return self.deal.held[self.ranks.rank]
+
+    @property
+    def _solved(self) -> Solution:
+        return Solution(self.coef, self.scores, self.bias, self.unseen)
 
     def _start(self, order: Tensor, cost: Tensor, tolerance: float, start: State | None) -> None:
         """Set out to solve for the rows in `order`."""
-        task, settings, on_cpu = self.task, self.plan.settings, self.like.is_cpu
-        self.order, self.cost = order, cost
+        task, self.order, self.cost, self.tolerance = self.task, order, cost, tolerance
         self.coef = self.like.new_zeros(len(self.y), task.slots)
         self.scores, self.bias = torch.zeros_like(self.coef), self.like.new_zeros(task.outputs)
         self.unseen = torch.full_like(self.coef, torch.nan)
         if start is not None and start["coef"].dtype == self.like.dtype:
             for name, values in start.items():
                 getattr(self, name).copy_(values)
-        rows = STACK_VALUES["cpu" if on_cpu else "gpu"] // max(self.rows.width, LEAST_ROW_VALUES)
-        limits = StackLimits(rows, MAX_STACKED_ROWS if on_cpu else math.inf)
-        self.stacks = task.dual_problems(self.y, cost, order, limits)
-        options = settings.fit_intercept, tolerance, settings.batch_size, settings.seed
-        self.controls = Controls(*options, SPARE_WORK / len(self.stacks))
         self.steps = self.finished = self.unsettled = 0
-        self.done = self.converged = self.has_local_optima = False
+        self.has_local_optima = False
+        self.held_out = torch.zeros_like(self.strata, dtype=torch.bool)
+        self.held_out[order] = self._places_in_strata() % HELD_OUT_EVERY == 1  # never an only row
+        self._cut_stacks(self._limits())
+        self._deal(range(len(self.stacks)), {})
+
+    def _widest_limits(self) -> StackLimits:
+        on_cpu = self.like.is_cpu
+        rows = STACK_VALUES["cpu" if on_cpu else "gpu"] // max(self.rows.width, LEAST_ROW_VALUES)
+        return StackLimits(rows, MAX_STACKED_ROWS if on_cpu else math.inf)
+
+    def _limits(self) -> StackLimits:
+        """Stacks that fit the memory, and that give each process a like share."""
+        (rows, problem_rows, small_rows), task = self._widest_limits(), self.task
+        if task.problems > MANY_PROBLEMS and self.plan.settings.fit_intercept:
+            small_rows = small.most_rows(self.rows.fastest[0], self.rows.width)
+        row_bytes = needs.stacked_row_bytes(self.rows.width, self.like.element_size())
+        rows = max(1, min(rows, int(self.spare_bytes / row_bytes)))
+        if self.ranks.size > 1:
+            share = PADDING * len(self.order) * task.slots / self.ranks.size
+            rows = math.ceil(share / math.ceil(share / rows))
+        return StackLimits(rows, problem_rows, small_rows)
+
+    def _cut_stacks(self, limits: StackLimits) -> None:
+        settings, self.limits = self.plan.settings, limits
+        self.stacks = self.task.dual_problems(self.y, self.cost, self.order, limits)
+        options = settings.fit_intercept, self.tolerance, settings.batch_size, settings.seed
+        self.controls = Controls(*options, SPARE_WORK / len(self.stacks))
+
+    def _deal(self, stacks: Any, begun: dict[int, State]) -> None:
+        self.deal, self.begun = Deal(stacks, self.ranks.size), begun
+        self.done, self.converged = self._status()
         self._open_stack()
 
     def _status(self) -> tuple[bool, bool]:
         done = self.finished == len(self.stacks)
         return done, done and not self.unsettled
 
-    def _advance(self, batch: Tensor) -> None:
-        descent = self.descent
-        if not descent.done:
-            descent.step(batch)
-        if descent.done and self.is_rounded and self._rounding_shows():
-            self.is_rounded = False
-            descent.go_on_with(*self.rows.exact)
-        if descent.done or descent.is_exhausted:
-            self.unsettled += len(descent.unfinished)
-            self.has_local_optima |= descent.has_local_optima
-            self._collect(Solution(self.coef, self.bias, self.unseen), with_unseen=True)
-            self.scores.view(-1)[self._places(self.stack)] = descent.duals.scores[
-                self.stack.is_real
-            ]
-            self.finished += 1
-            self._open_stack()
-
-    def _open_stack(self, state: State | None = None, was_rounded: bool = False) -> None:
-        self.is_rounded = self.rows.is_rounded if state is None else was_rounded
-        if self.finished == len(self.stacks):
+    def _open_stack(self) -> None:
+        self.open = None  # its memory is free for the next
+        if self._held is None:
             return
-        stack = self.stack = self.stacks[self.finished]()
-        places = stack.rows[:, None] * self.task.slots + stack.slots
-        duals = Duals.of(stack, self.coef.take(places) * stack.is_real, self.scores.take(places))
-        gave_up_rounding = self.rows.is_rounded and not self.is_rounded
-        self.descent = DualDescent(
-            duals,
-            self.bias[stack.outputs].view(len(stack.rows), -1, 1).clone(),
-            *(self.rows.exact if gave_up_rounding else self.rows.fastest),
-            stack.rows,
-            self.controls,
-            state,
-        )
+        self.stack, state = self.stacks[self._held](), self.begun.pop(self._held, {})
+        if state or self.stack.rows.shape[1] > self.limits.small_rows:
+            self.open = OpenStack(self.stack, self.rows, self.controls, self._solved, state)
+
+    def _advance(self, batch: Tensor) -> News | None:
+        if self._held is None:
+            return None
+        if self.open is None:
+            held_out = None if self.is_trial else self.held_out
+            options = self.task.slots, self.rows, self.tolerance, held_out
+            part, left = solve_small(self.stack, *options)
+            if len(left):
+                self.begun[self._held] = {"problems": left}
+            return News(part, is_finished=not len(left))
+        if not self.open.step(batch):
+            return None
+        descent, part = self.open.descent, self._open_part(self.open, not self.is_trial)
+        return News(part, True, len(descent.unfinished), descent.has_local_optima)
+
+    def _open_part(self, open: OpenStack, with_unseen: bool) -> Part:
+        share = LEAVE_ONE_OUT_WORK * open.descent.bias.numel() / len(self.bias)
+        return open.part(share + LEAVE_ONE_OUT_STEP * open.descent.steps if with_unseen else None)
+
+    def _gathered(self, value: Any) -> list[Any]:
+        return self.ranks.gathered(_on_host(value) if self.ranks.size > 1 else value)
 
     def _support(self, coef: Tensor) -> Tensor:
         """The rows that are support vectors, sorted by stratum."""
         rows = coef.any(1).nonzero()[:, 0]
         return rows[self.strata[rows].argsort(stable=True)]
 
-    def _places(self, stack: DualStack) -> Tensor:
-        """Where a stack's real coefficients lie among all ``(rows, slots)``."""
-        return (stack.rows[:, None] * self.task.slots + stack.slots)[stack.is_real]
-
-    def _collect(self, solution: Solution, with_unseen: bool) -> None:
-        """Write the open stack's present state into `solution`."""
-        (duals, bias), stack = self.descent.result(), self.stack
-        places = self._places(stack)
-        solution.coef.view(-1)[places] = duals.coef[stack.is_real]
-        solution.bias[stack.outputs] = bias.flatten()
-        if with_unseen:
-            share = LEAVE_ONE_OUT_WORK * bias.numel() / len(self.bias)
-            scores = self.descent.unseen_scores(share + LEAVE_ONE_OUT_STEP * self.descent.steps)
-            solution.unseen.view(-1)[places] = scores[stack.is_real]
+    def _places_in_strata(self) -> Tensor:
+        """For each row in `order`, how many of its stratum come before it."""
+        strata = self.strata[self.order]
+        counts = strata.bincount(minlength=self.task.strata)
+        return strata.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[strata]
 
     def _solution(self, with_unseen: bool) -> Solution:
-        """The first process's, in all of them."""
-        solution = Solution(self.coef, self.bias, self.unseen)
-        if not (self.done or self.ranks.rank):
-            solution = self._unfinished_solution(with_unseen)
-        if self.ranks.size == 1:
-            return solution
-        shared = self.ranks.from_first([values.cpu() for values in solution])
-        return Solution(*(values.to(self.like) for values in shared))
-
-    def _unfinished_solution(self, with_unseen: bool) -> Solution:
         """Stacks that are not solved yet, or that have seen less than it, come from the `draft`."""
-        solution = Solution(self.coef.clone(), self.bias.clone(), self.unseen.clone())
-        self._collect(solution, with_unseen)
-        is_ahead = self.descent.is_polishing or (len(self.stacks) == 1 and self.steps > 0)
-        for make in self.stacks[self.finished + is_ahead :]:
-            stack = make()
-            places = self._places(stack)
-            solution.coef.view(-1)[places] = self.draft.coef.view(-1)[places]
-            solution.unseen.view(-1)[places] = self.draft.unseen.view(-1)[places]
-            solution.bias[stack.outputs] = self.draft.bias[stack.outputs]
+        if self.done:
+            return self._solved
+        own = {}
+        if self.open and (self.open.descent.is_polishing or (len(self.stacks) == 1 and self.steps)):
+            own[self._held] = self._open_part(self.open, with_unseen)
+        ahead = {index: part for each in self._gathered(own) for index, part in each.items()}
+        solution = Solution(*(values.clone() for values in self._solved))
+        for index in self.deal.unfinished:
+            (ahead[index] if index in ahead else self._drafted(index)).write(solution)
         return solution
+
+    def _drafted(self, index: int) -> Part:
+        stack, (coef, scores, bias, unseen) = self.stacks[index](), self.draft
+        places = places_of(stack, self.task.slots)
+        values = bias[stack.outputs], coef.take(places), scores.take(places)
+        return Part.of(stack, self.task.slots, *values, unseen=unseen.take(places))
 
     @cached_property
     def draft(self) -> Solution:
         """All stacks, solved on a sample. Only a run that is looked at early pays for it."""
         strata = self.strata[self.order]
-        counts, by_stratum = (
-            strata.bincount(minlength=self.task.strata),
-            strata.argsort(stable=True),
-        )
+        counts = strata.bincount(minlength=self.task.strata)
         share = min(DRAFT_SHARE, MAX_DRAFT_ROWS / len(strata))
         quotas = (counts * share).long().clamp_min(LEAST_DRAFT_ROWS).minimum(counts)
-        place = by_stratum.argsort() - (counts.cumsum(0) - counts)[strata]
         cost = self.cost * (counts / quotas.clamp_min(1)).to(self.cost)[self.strata]
-        draft = copy.copy(self)
-        draft.ranks, settings = Ranks(), replace(self.plan.settings, max_iter=-1)
-        draft.plan = replace(self.plan, settings=settings)
-        draft._start(self.order[place < quotas[strata]], cost, DRAFT_TOLERANCE, None)
+        draft, sample = copy.copy(self), self.order[self._places_in_strata() < quotas[strata]]
+        draft.plan = replace(self.plan, settings=replace(self.plan.settings, max_iter=-1))
+        draft._start(sample, cost, DRAFT_TOLERANCE, None)
         draft._run(math.inf)
-        return Solution(draft.coef, draft.bias, draft.unseen)
+        return draft._solved
 
     def _summing_dtype(self, coef: Tensor, support: Tensor) -> torch.dtype:
         """A model sums stratum after stratum, so its sums grow far larger than training's before
@@ -285,11 +334,11 @@ class ExactSolver(Solver):
         rounding = torch.finfo(coef.dtype).eps * typical * largest
         return torch.float64 if rounding > self.controls.tolerance / 4 else coef.dtype
 
-    def _rounding_shows(self) -> bool:
-        """Whether the scores of some rows differ much from those that the unrounded rows give."""
-        duals, rows, is_current = self.descent.duals, self.descent.rows, self.descent.in_pass
-        support, some = positions(duals.coef.any(1)), positions(is_current)[:, :CHECKED_ROWS]
-        numbers = (rows.gather(1, part) for part in (support, some))
-        exact = self.rows.exact_scores(take(duals.coef, support), *numbers)
-        error = (exact - take(duals.scores, some)) * take(is_current[:, None], some)
-        return bool(error.square().mean((1, 2)).max().sqrt() > self.controls.tolerance / 2)
+
+def _on_host(value: Any) -> Any:
+    """With its tensors on the CPU, where any process can read them."""
+    if isinstance(value, dict):
+        return {key: _on_host(item) for key, item in value.items()}
+    if isinstance(value, News | Part):
+        return value._make(map(_on_host, value))
+    return value.cpu() if isinstance(value, Tensor) else value

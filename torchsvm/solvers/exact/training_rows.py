@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torchsvm.linalg import tensor_like
 from torchsvm.nn.kernels import traits_of
+from torchsvm.solvers.exact.pass_kernel import PassKernel
 from torchsvm.solvers.plan import Plan
 from torchsvm.tiles.dense import LONE_WORK, LinearTiles, Tiles, dense_tiles
 from torchsvm.tiles.eight_bit import byte_tiles
@@ -16,6 +17,8 @@ from torchsvm.tiles.origin import mean_without_outliers
 
 ROUNDING_WORK = 1 << 31  # multiply-adds in the smallest Gram matrix that repays rounding
 ROUNDING_TOLERANCE = 0.03  # under this, rounding would nearly always show
+TILE_SHARE = 1 / 8  # of the spare memory; a few tiles are alive at a time, beside a stack
+LEAST_TILE = 1 << 17  # values; a smaller one would cost more to call than to compute
 
 
 class TrainingRows:
@@ -44,6 +47,17 @@ class TrainingRows:
             numbers = torch.arange(self.x.shape[0], device=self.like.device)[:, None]
             return IndexedTiles(self.kernel, self.x, self.like, self.memory), numbers
         return self._dense_tiles, self._dense_tiles.embed(self.x)
+
+    @cached_property
+    def diagonal(self) -> Tensor:
+        """Each row's kernel value with itself."""
+        tiles, rows = self.exact
+        every = torch.arange(len(rows), device=rows.device)
+        return PassKernel(tiles, rows[None]).diagonal(every[None])[0]
+
+    def limit_tiles(self, spare_bytes: float) -> None:
+        tiles, values = self.fastest[0], TILE_SHARE * spare_bytes / self.like.element_size()
+        tiles.size = min(tiles.size, max(int(values), LEAST_TILE))
 
     def exact_scores(self, coef: Tensor, centres: Tensor, rows: Tensor) -> Tensor:
         """For stacks of row numbers. Only these rows are embedded."""
