@@ -235,7 +235,7 @@ class SVMModule(LightningModule):
         solver = self.solver
         with torch.inference_mode(False), full_precision(solver.like.device):
             svm, support, expansion = solver.machine()
-        if not svm.coef.isfinite().all():
+        if not svm.coef.sum().isfinite():
             raise ValueError(
                 "training gave NaN or infinite weights: scale the features. With an indefinite "
                 "kernel such as sigmoid, the squared hinge may have no minimum: use the hinge"
