@@ -5,7 +5,7 @@ import math
 from torchsvm.functional.strategies import Strategy
 from torchsvm.settings import Settings
 
-PAIR_BYTES = 128  # a pair's bias, calibration and entries in the tables that voting reads
+PAIR_BYTES = 192  # a pair's bias, calibration and entries in the tables that voting reads
 # With this many weights, as on text, a class can be cut off from all the others about as well as
 # from each. Landmarks and a network's features are fewer.
 WIDE = 4096

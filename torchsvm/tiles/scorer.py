@@ -15,6 +15,7 @@ from torchsvm.tiles.sparse import SparseTiles
 
 CHUNK_VALUES = 1 << 22  # of the rows or their scores: 16 MB, whatever the input's size
 LEAST_ROWS, MOST_SCORES = 256, 1 << 24  # fewer rows make slow products, but 64 MB is the limit
+SHORT_LINES = 128  # `index_add_` makes a call for each line, which many shorter ones do not repay
 CLASS_COST = 1 << 13  # a turn of the loop over the classes, in kernel values
 
 
@@ -101,7 +102,11 @@ class Scorer:
             return self._few_rows(self.tiles.tile(rows, self.centres))
         scores = self.bias.repeat(1, x.shape[0])
         for columns, coef, centres in self.blocks:
-            scores.index_add_(0, columns, self.tiles.expand(coef, centres, rows))
+            terms = self.tiles.expand(coef, centres, rows)
+            if x.shape[0] < SHORT_LINES < len(columns):
+                scores.index_copy_(0, columns, terms.add_(scores.index_select(0, columns)))
+            else:
+                scores.index_add_(0, columns, terms)
         return scores.T
 
     def _few_rows(self, tile: Tensor) -> Tensor:

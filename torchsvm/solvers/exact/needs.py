@@ -9,7 +9,8 @@ def usual_bytes(data: Dataset, task: Task) -> int:
     """Copies of the rows (embedded, in a pass, as support vectors), and each row's solver state."""
     rows = data.nbytes if data.is_sparse else 4 * len(data) * data.num_features
     # Some 20 working tensors span all slots at once only where the outputs form one problem.
-    state = 20 * task.slots + 138 if task.problems == task.outputs else 80 * task.slots
+    # Otherwise a slot has its coefficient, its score, its unseen score, and its place in the model.
+    state = 18 * task.slots + 140 if task.problems == task.outputs else 80 * task.slots
     return (3 + data.on_disk) * rows + len(data) * state + PAIR_BYTES * task.problems
 
 
@@ -23,4 +24,5 @@ def spare_bytes(data: Dataset, task: Task, memory_mb: float) -> float:
 
 
 def stacked_row_bytes(width: int, value_bytes: int) -> int:
+    """Four copies of the row, and its share of the working tensors and Gram matrices; measured."""
     return value_bytes * (4 * width + 150)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchsvm.solvers.exact.descent import Controls, DualDescent
+from torchsvm.solvers.exact.descent import STEP_WORK, Controls, DualDescent
 from torchsvm.solvers.exact.problems import Duals, positions, take
 from torchsvm.solvers.exact.small import SmallProblems
 from torchsvm.solvers.exact.training_rows import TrainingRows
@@ -120,15 +120,19 @@ class OpenStack:
             state.get("descent"),
         )
 
-    def step(self, batch: Tensor) -> bool:
-        """Tells whether that was the last."""
+    def step(self, batch: Tensor, work: float) -> bool:
+        """Step on `batch`, and on more until `work` kernel values are spent. Tells if it ended."""
         descent = self.descent
-        if not descent.done:
-            descent.step(batch)
-        if descent.done and self.is_rounded and self._rounding_shows():
-            self.is_rounded = False
-            descent.go_on_with(*self.rows.exact)
-        return descent.done or descent.is_exhausted
+        while True:
+            if not descent.done:
+                work -= STEP_WORK + batch.numel() * descent.active.shape[1]
+                descent.step(batch)
+            if descent.done and self.is_rounded and self._rounding_shows():
+                self.is_rounded = False
+                descent.go_on_with(*self.rows.exact)
+            if (has_ended := descent.done or descent.is_exhausted) or work <= 0:
+                return has_ended
+            batch = descent.choose_batch()
 
     def part(self, unseen_work: float | None) -> Part:
         """The present state; with unseen scores, if there is work to spend on them."""

@@ -36,6 +36,9 @@ LEAST_ROW_VALUES = 32  # a row's solver state weighs about as much as this many
 MAX_STACKED_ROWS = 4096  # on a CPU, a larger problem fills the cores by itself
 MANY_PROBLEMS = 1000  # fewer can each afford a descent, and leave-one-out scores
 PADDING = 1.1  # allowed for when stacks are cut to one for each process, so that none is left over
+# Kernel values, a tenth of a second's. Processes wait for each other after each step, and single
+# batches differ too much in cost for that.
+SHARED_STEP_WORK = 1e8
 HELD_OUT_EVERY = 5  # rows of a stratum, in small problems; as in five folds
 SPARE_WORK = 2e8  # kernel values; too short a time to notice
 LEAVE_ONE_OUT_WORK = 1 << 31  # multiply-adds, about 20 ms; enough for 900 rows on the margin
@@ -264,7 +267,8 @@ class ExactSolver(Solver):
             if len(left):
                 self.begun[self._held] = {"problems": left}
             return News(part, is_finished=not len(left))
-        if not self.open.step(batch):
+        is_shared = self.ranks.size > 1 and len(self.stacks) > 1
+        if not self.open.step(batch, SHARED_STEP_WORK * is_shared):
             return None
         descent, part = self.open.descent, self._open_part(self.open, not self.is_trial)
         return News(part, True, len(descent.unfinished), descent.has_local_optima)
@@ -330,8 +334,10 @@ class ExactSolver(Solver):
         some = embedded[support[:: 1 + len(support) // CHECKED_ROWS]][None]
         typical = tiles.tile(tiles.as_centres(some), some).abs().mean()
         sums = coef.new_zeros(self.task.strata, self.task.slots)
-        largest = sums.index_add_(0, self.strata[support], coef.abs()).max()
-        rounding = torch.finfo(coef.dtype).eps * typical * largest
+        size = max(1, tiles.size // self.task.slots)  # spares a copy of all coefficients
+        for strata, some in zip(self.strata[support].split(size), coef.split(size), strict=True):
+            sums.index_add_(0, strata, some.abs())
+        rounding = torch.finfo(coef.dtype).eps * typical * sums.max()
         return torch.float64 if rounding > self.controls.tolerance / 4 else coef.dtype
 
 
