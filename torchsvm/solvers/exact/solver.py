@@ -346,5 +346,5 @@ def _on_host(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _on_host(item) for key, item in value.items()}
     if isinstance(value, News | Part):
-        return value._make(map(_on_host, value))
+        return type(value)(*map(_on_host, value))
     return value.cpu() if isinstance(value, Tensor) else value
