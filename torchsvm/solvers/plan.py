@@ -112,7 +112,8 @@ def make_plan(
         return Plan(settings, feed, task, weights, kernel.to(dtype), dtype=dtype, **own)
 
     _check_features(settings, kernel, feed)
-    task = task.planned(settings, None, shares_rows=settings.kernel != "linear")
+    summed_weights = data.num_features if traits_of(kernel).form == "linear" else None
+    task = task.planned(settings, summed_weights, shares_rows=True)
     needed_rows = cache(partial(sizing.needed_cell_rows, data))
     features, reason = _features(settings, task, data, kernel, feed != "solver", needed_rows)
     plan = Plan(settings, feed, task, weights, kernel, features, 0, dtype, reason)

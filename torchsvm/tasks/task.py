@@ -42,10 +42,14 @@ class DualStack:
 
 
 class StackLimits(NamedTuple):
-    """The most rows that a stack should hold, and that a problem may have to share one."""
+    """The most rows that a stack should hold, and that a problem may have to share one.
+
+    Problems of at most `small_rows` rows are solved whole, so their rows may come in any order.
+    """
 
     rows: int
     problem_rows: float
+    small_rows: int = 0
 
 
 class Task(ABC):
@@ -90,8 +94,8 @@ class Task(ABC):
 
         Args:
             settings: The user's.
-            weights: How many weights an output has, if the model is a fixed-size linear one.
-            shares_rows: Whether the outputs share the kernel values of support vectors.
+            weights: How many weights an output has, unless it stays a sum over support vectors.
+            shares_rows: Whether the outputs are trained as sums over shared support vectors.
         """
 
     @property

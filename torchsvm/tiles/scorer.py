@@ -14,6 +14,8 @@ from torchsvm.tiles.dense import Tiles, dense_tiles
 from torchsvm.tiles.sparse import SparseTiles
 
 CHUNK_VALUES = 1 << 22  # of the rows or their scores: 16 MB, whatever the input's size
+LEAST_ROWS, MOST_SCORES = 256, 1 << 24  # fewer rows make slow products, but 64 MB is the limit
+SHORT_LINES = 128  # `index_add_` makes a call for each line, which many shorter ones do not repay
 CLASS_COST = 1 << 13  # a turn of the loop over the classes, in kernel values
 
 
@@ -83,7 +85,9 @@ class Scorer:
 
     @property
     def chunk_rows(self) -> int:
-        return max(256, CHUNK_VALUES // max(len(self.bias), min(self.model.in_features, 2048), 64))
+        least = min(LEAST_ROWS, max(1, MOST_SCORES // len(self.bias)))
+        widest = max(len(self.bias), min(self.model.in_features, 2048), 64)
+        return max(least, CHUNK_VALUES // widest)
 
     @torch.no_grad()
     def __call__(self, x: Any) -> Tensor:
@@ -92,11 +96,17 @@ class Scorer:
         rows = self.tiles.embed(x)
         if not self.blocks:
             return self.tiles.expand(self.coef_by_output, self.centres, rows).add_(self.bias).T
-        if 0 < x.shape[0] * len(self.coef) <= max(len(self.coef), CLASS_COST * len(self.blocks)):
+        values, sums = x.shape[0] * len(self.coef), 2 * x.shape[0] * len(self.bias)
+        is_few = values <= CLASS_COST * len(self.blocks) and sums <= CHUNK_VALUES
+        if values and (is_few or x.shape[0] == 1):
             return self._few_rows(self.tiles.tile(rows, self.centres))
         scores = self.bias.repeat(1, x.shape[0])
         for columns, coef, centres in self.blocks:
-            scores.index_add_(0, columns, self.tiles.expand(coef, centres, rows))
+            terms = self.tiles.expand(coef, centres, rows)
+            if x.shape[0] < SHORT_LINES < len(columns):
+                scores.index_copy_(0, columns, terms.add_(scores.index_select(0, columns)))
+            else:
+                scores.index_add_(0, columns, terms)
         return scores.T
 
     def _few_rows(self, tile: Tensor) -> Tensor:

@@ -225,6 +225,7 @@ class SVMModule(LightningModule):
             exchanges = summed, strategy.broadcast, _gathered
             ranks = Ranks(trainer.global_rank, trainer.world_size, *exchanges)
         self.solver = make_solver(plan, self.data, self.device, ranks, self.start)
+        self.solver.is_trial = self.is_trial
         self._model = self._tried = None
 
     def _snapshot(self) -> Model:
@@ -236,7 +237,7 @@ class SVMModule(LightningModule):
         solver = self.solver
         with torch.inference_mode(False), full_precision(solver.like.device):
             svm, support, expansion = solver.machine()
-        if not all(weights.isfinite().all() for weights in svm.parameters(recurse=False)):
+        if not all(weights.sum().isfinite() for weights in svm.parameters(recurse=False)):
             raise ValueError(
                 "training gave NaN or infinite weights: scale the features. With an indefinite "
                 "kernel such as sigmoid, the squared hinge may have no minimum: use the hinge"
