@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -104,6 +105,10 @@ class Solver(ABC):
 
     def unseen_scores(self) -> Tensor | None:
         """``(rows, slots)`` scores as if each row had not been trained on, if they come cheaply."""
+        return None
+
+    def early_trial(self) -> tuple[SVM, np.ndarray] | None:
+        """A model that training has passed through, and rows that it had not yet seen by then."""
         return None
 
     @abstractmethod

@@ -66,6 +66,15 @@ def _trials(
     model: Model, solver: Solver, data: Dataset, effort: Effort
 ) -> Iterator[tuple[Tensor, np.ndarray, np.ndarray]]:
     """Each fold's scores, targets and weights."""
+    if effort == BRIEF and (early := solver.early_trial()):
+        svm, held_rows = early
+        x, y, weight = data.take(held_rows)
+        common = data.take(
+            np.setdiff1d(np.arange(0, len(data), 1 + len(data) // ALIGNED_ROWS), held_rows)
+        ).x
+        scores = _aligned(Model(model.task, svm), model, common, x)
+        yield scores, y, np.ones(len(y)) if weight is None else weight
+        return
     rng, strata, totals = (
         np.random.default_rng(solver.plan.settings.seed),
         data.num_strata,
