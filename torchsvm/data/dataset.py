@@ -93,7 +93,9 @@ class Dataset(ABC):
         for batch in self.small_blocks(every=-(-len(self) // rows)):
             x: Any = batch.x
             with np.errstate(over="ignore"):  # infinity is far enough
-                if origin is None:
+                if sparse.issparse(x):  # multiplying rows whose columns are in no order is slow
+                    squares = np.add.reduceat(np.append(np.square(x.data), 0), x.indptr[:-1])
+                elif origin is None:
                     squares = (x * x).sum(1)
                 else:
                     x -= origin.astype(x.dtype)
