@@ -135,7 +135,11 @@ class SVC(ClassifierMixin, Estimator):
         return super().settings()
 
     def _task_of(self, targets: np.ndarray) -> Classification:
-        check_classification_targets(targets)
+        words = set(targets.tolist()) if targets.dtype == object else {0}
+        if all(isinstance(word, str) for word in words):  # the check would sort all of them
+            targets = np.array(list(words), object)
+        else:
+            check_classification_targets(targets)
         labels = np.unique(targets)
         self._label_dtype = labels.dtype
         return Classification(labels.tolist())
