@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -29,6 +31,7 @@ CACHE_LINE = 64  # bytes; torch aligns its own tensors to it
 HUGE_PAGES_FROM = 1 << 22  # bytes; NumPy asks for huge pages only from this size on
 LARGE_BLOCK = 31 << 20  # bytes; glibc adapts only to freed blocks of under 32 MiB
 SPARSE_SLOWDOWN = 1500  # the cost of a sparse multiply-add, in dense ones
+MANY_ENTRIES = 1 << 16  # from here, a CSR tensor times a vector repays making it: thrice the speed
 FEW_SPARSE_ROWS = 4  # filling these in is quicker than finding which features are common
 
 
@@ -132,16 +135,51 @@ def times(x: Rows, matrix: Tensor) -> Tensor:
     """``x @ matrix``, for dense or sparse ``x``."""
     if isinstance(x, Tensor):
         return product(x, matrix.T)
-    indices, starts = (
-        torch.from_numpy(part.astype(np.int64)).to(matrix.device) for part in (x.indices, x.indptr)
-    )
-    return torch.nn.functional.embedding_bag(
-        indices,
-        matrix.contiguous(),
-        starts[:-1],
-        mode="sum",
-        per_sample_weights=tensor_like(x.data, matrix),
-    )
+    return SparseMatrix(x, matrix).times(matrix)
+
+
+class SparseMatrix:
+    """SciPy `rows` made ready for many products, with the device and dtype of `like`."""
+
+    def __init__(self, rows: csr_array, like: Tensor) -> None:
+        self.rows, self.values = rows, tensor_like(rows.data, like)
+        self.indices, self.starts = (
+            torch.from_numpy(np.require(part, rows.indptr.dtype, ["C", "W"])).to(like.device)
+            for part in (rows.indices, rows.indptr)
+        )
+
+    def times(self, matrix: Tensor, values: Tensor | None = None) -> Tensor:
+        """``rows @ matrix``, perhaps with other `values` in the same places."""
+        values = self.values if values is None else values
+        if matrix.shape[1] == 1 and matrix.is_cpu and len(values) >= MANY_ENTRIES:
+            rows = _csr_tensor(self.starts, self.indices, values, self.rows.shape)
+            return (rows @ matrix[:, 0].contiguous())[:, None]
+        return torch.nn.functional.embedding_bag(
+            self.indices,
+            matrix.contiguous(),
+            self.starts[:-1],
+            mode="sum",
+            per_sample_weights=values,
+        )
+
+    @cached_property
+    def transposed(self) -> SparseMatrix:
+        rows = self.rows
+        if self.values.is_cpu:  # moving fewer bytes is quicker
+            rows = type(rows)((self.values.numpy(), rows.indices, rows.indptr), rows.shape)
+        return SparseMatrix(rows.T.tocsr(), self.values)
+
+
+def _csr_tensor(starts: Tensor, indices: Tensor, values: Tensor, shape: Any) -> Tensor:
+    _spend_beta_warning()
+    return torch.sparse_csr_tensor(starts, indices, values, shape, check_invariants=False)
+
+
+@cache
+def _spend_beta_warning() -> None:
+    """torch warns at the first CSR tensor of a process, which is no news to our callers."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.zeros(1, 1, device="cpu").to_sparse_csr()
 
 
 def sparse_product(a: csr_array, b: csr_array, like: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ class Estimator(BaseEstimator):
     """A subclass takes the fields of `Settings` as arguments, and says what its targets mean."""
 
     device: str | torch.device | None
+    kernel: Any
     verbose: bool
     random_state: Any
     _model: Model
@@ -95,7 +96,10 @@ class Estimator(BaseEstimator):
             if weight.shape != y.shape:
                 raise ValueError(f"sample_weight has shape {weight.shape}, expected {y.shape}")
         if sparse.issparse(X):
-            X = X.toarray() if X.nnz > DENSE_ENOUGH * X.shape[0] * X.shape[1] else _canonical(X)
+            if X.nnz > DENSE_ENOUGH * X.shape[0] * X.shape[1]:
+                X = X.toarray()
+            elif self.kernel != "linear":  # products need no order, and sorting outlasts their fit
+                X = _canonical(X)
         return ArrayDataset(X, encoded, task.strata, weight), task
 
     @property

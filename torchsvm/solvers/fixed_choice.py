@@ -2,19 +2,39 @@
 
 from torchsvm.data import Dataset
 from torchsvm.settings import Settings
+from torchsvm.solvers.newton import needs
 from torchsvm.tasks import Task
 
-MAX_EXACT_LINEAR_ROWS = 20_000  # beyond, a weight vector gets there sooner
+# Multiply-adds in a Gram matrix. Up to here support vectors cost a second or so: 20,000 narrow rows.
+GRAM_WORK = 8e9
+LEAST_ENTRY_WORK, SPARSE_ENTRY_WORK = 20, 2000  # what an entry costs however few values it sums
+MAX_JOINT_ROWS = 20_000  # a joint loss has only SGD to turn to, so it stays exact for longer
+KEPT_PER_RARE_ROW = 8  # rows of the commonest stratum lie near the margin in about that proportion
+RARE_SHARE = 0.02  # of the rows; SGD's batches then hold too few to steer by
 
 
 def prefers_weights(settings: Settings, task: Task, data: Dataset) -> bool:
     """Whether a linear kernel is better trained without support vectors."""
-    return len(data) > MAX_EXACT_LINEAR_ROWS
+    if task.is_joint:
+        return len(data) > MAX_JOINT_ROWS
+    if not data.is_sparse and len(data) <= data.num_features:  # the Gram matrix is the smaller one
+        return False
+    entry = SPARSE_ENTRY_WORK if data.is_sparse else max(data.num_features, LEAST_ENTRY_WORK)
+    return len(data) ** 2 * entry > GRAM_WORK
 
 
 def fixed_method(settings: Settings, task: Task, data: Dataset, size: int, feed: str) -> str:
     """The solver for `size` landmarks or Fourier features, or with 0 for the inputs themselves."""
-    return "sgd"
+    if feed != "solver" or settings.batch_size or task.is_joint:
+        return "sgd"
+    wanted, with_features, without_features = needs.room(settings, task, data, size)
+    fits = with_features if size or data.on_disk else without_features
+    rare_rows = len(data) - int(data.stratum_sizes.max())
+    if 0 < rare_rows < min(RARE_SHARE * len(data), fits / KEPT_PER_RARE_ROW):
+        return "newton"
+    if size:  # each survey computes all the features again, which costs what all of SGD does
+        return "newton" if len(data) <= fits else "sgd"
+    return "newton" if fits >= min(wanted, needs.settling_rows(task, data.num_features)) else "sgd"
 
 
 def fixed_bytes(task: Task, data: Dataset, features: str, size: int) -> int:

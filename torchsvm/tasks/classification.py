@@ -17,7 +17,7 @@ from torchsvm.settings import Settings
 from torchsvm.tasks import confusion
 from torchsvm.tasks.class_duals import JOINT, Pairs, hinge_stack
 from torchsvm.tasks.strategy_choice import choose_strategy
-from torchsvm.tasks.task import DualStack, StackLimits, Task
+from torchsvm.tasks.task import DualStack, SlotTerms, StackLimits, Task
 from torchsvm.tasks.unseen import Unseen
 
 MAX_COUNTED_CLASSES = 128  # the product that counts votes grows with their cube
@@ -66,6 +66,8 @@ class Classification(Task):
 
     def encode(self, targets: Any) -> np.ndarray:
         index = {label: position for position, label in enumerate(self.labels)}
+        if getattr(targets, "dtype", None) == np.dtype(object):  # these are slow to sort
+            return np.array([index.get(label, -1) for label in targets.tolist()], np.int64)
         distinct = np.unique(targets)
         positions = np.array([index.get(label, -1) for label in distinct.tolist()], np.int64)
         return positions[distinct.searchsorted(targets)]
@@ -105,6 +107,18 @@ class Classification(Task):
             return hinge_stack(self.strategy, self.squared, *parts, cost)
 
         return [all_classes]
+
+    def slot_outputs(self, device: torch.device) -> Tensor | None:
+        return None if self.slots == self.outputs else strategies.pair_columns(self.strata, device)
+
+    def slot_terms(self, y: Tensor, like: Tensor) -> SlotTerms:
+        if self.slots == self.outputs:
+            signs = self._signs(like).T.contiguous().index_select(0, y)
+        else:
+            is_first = torch.arange(self.slots, device=y.device) >= y[:1, None]
+            signs = 2 * is_first.to(like) - 1
+        limits = signs * torch.finfo(like.dtype).max if self.squared else signs
+        return SlotTerms(signs, limits.clamp_max(0), limits.clamp_min(0), 0.5 * self.squared)
 
     def loss_and_slope(self, scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         signs = self._signs(scores)[:, y]

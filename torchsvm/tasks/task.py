@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from torchsvm.nn.calibration import Calibration
@@ -39,6 +40,18 @@ class DualStack:
     upper: Tensor
     ridge: Tensor | None
     sums_to_zero: bool
+
+
+class SlotTerms(NamedTuple):
+    """The terms of `DualStack` for a cost of 1. Tensors broadcast to ``(rows, slots)``.
+
+    A slot's loss is the most of ``coef * (target - score) - ridge * coef^2 / 2`` within the bounds.
+    """
+
+    target: Tensor
+    lower: Tensor
+    upper: Tensor
+    ridge: float
 
 
 class StackLimits(NamedTuple):
@@ -118,6 +131,14 @@ class Task(ABC):
         self, y: Tensor, cost: Tensor, order: Tensor, limits: StackLimits
     ) -> Sequence[Callable[[], DualStack]]:
         """Makers of the stacks, for the rows in `order`. `cost` is C times each row's weight."""
+
+    def slot_outputs(self, device: torch.device) -> Tensor | None:
+        """``(strata, slots)``: the output that each slot pulls on. None if slots are outputs."""
+        return None
+
+    @abstractmethod
+    def slot_terms(self, y: Tensor, like: Tensor) -> SlotTerms:
+        """Unless the task `is_joint`. If it has `slot_outputs`, the rows are of one stratum."""
 
     @abstractmethod
     def loss_and_slope(self, scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

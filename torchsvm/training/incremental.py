@@ -33,7 +33,7 @@ def learn_more(
     own, start = replace(settings, kernel=kernel), memory["solver"]
     if model.support is None:
         rows = SVMDataModule(data, task=model.task)
-        choices = memory["plan"]
+        choices = memory["plan"] | {"method": "sgd"}  # only it learns in one pass
         module = fit(
             own, rows, device, feed="one pass", start=start, choices=choices, is_trial=True
         )

@@ -23,7 +23,7 @@ def value_limits(sample: Any, like: Tensor) -> Tensor:
     if not isinstance(sample, np.ndarray):
         largest = np.quantile(np.abs(sample.data), 0.999) if sample.nnz else np.inf
         return like.new_tensor([-1, 1]) * float(REACH * largest)
-    rows = sample[:ROWS].astype(float)
+    rows = sample[:ROWS]
     median = np.median(rows, 0)
     deviations = np.sort(np.abs(rows - median), 0)
     counts = np.count_nonzero(deviations, 0)

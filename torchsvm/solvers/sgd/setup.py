@@ -17,8 +17,8 @@ from torchsvm.tiles.origin import mean_without_outliers
 
 SAMPLE_ROWS_PER_FEATURE = 8  # fix the features' covariance within a factor of two
 SAMPLE_ROWS = 4096, 1 << 16  # fewer would save no time that shows, and more would cost seconds
-LEAST_SAMPLE_ROWS = 1024  # however wide they are
 MOST_BYTES = 1 << 27  # of a sample or a batch
+BUDGET_SHARE = 1 / 16  # of memory_mb for either; working on one makes several copies
 STEPS_PER_EPOCH = 64  # enough for one epoch to converge
 LEAST_BATCH = 256  # a step's fixed cost would outweigh fewer rows
 MAX_BATCH = {"cpu": 1 << 13, "gpu": 1 << 16}  # larger ones run no faster for each row
@@ -36,16 +36,23 @@ def batch_rows(plan: Plan, data: Dataset, device: torch.device) -> int:
     if data.is_sparse and not plan.size:
         # A step touches every weight, so it should read as many values, of 8 bytes each.
         rows = max(rows, min(8 * data.num_features // row_bytes, len(data) // 16))
-    rows = min(rows, len(data), max(LEAST_BATCH, MOST_BYTES // row_bytes))
+    rows = min(rows, len(data), _affordable_rows(plan, data))
     return rows if rows < 2 * LEAST_BATCH else rows // LEAST_BATCH * LEAST_BATCH
 
 
-def draw_sample(plan: Plan, data: Dataset) -> Any:
+def draw_sample(plan: Plan, data: Dataset, most: int = SAMPLE_ROWS[1]) -> Any:
     """The rows that landmarks and the whitening are taken from."""
     wanted = np.clip(SAMPLE_ROWS_PER_FEATURE * (plan.size or data.num_features), *SAMPLE_ROWS)
-    affordable = max(plan.size, LEAST_SAMPLE_ROWS, MOST_BYTES * len(data) // max(data.nbytes, 1))
-    count, rng = min(len(data), int(wanted), affordable), np.random.default_rng(plan.settings.seed)
+    affordable = max(plan.size, _affordable_rows(plan, data))
+    count = min(len(data), int(wanted), affordable, most)
+    rng = np.random.default_rng(plan.settings.seed)
     return data.take(rng.choice(len(data), count, replace=False)).x
+
+
+def _affordable_rows(plan: Plan, data: Dataset) -> int:
+    """In a sample or a batch."""
+    room = min(MOST_BYTES, int(BUDGET_SHARE * plan.settings.memory_mb * 2**20))
+    return max(LEAST_BATCH, room * len(data) // max(data.nbytes, 1))
 
 
 def new_basis(plan: Plan, kernel: nn.Module, sample: Any, like: Tensor) -> nn.Module | None:

@@ -9,22 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.data import ArrayDataset, Batch, Dataset, shuffled_batches
-from torchsvm.linalg import Rows, chunks, product, rows_like, times
-from torchsvm.nn.kernels import traits_of
-from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.linalg import Rows, chunks, product, times
+from torchsvm.nn.svm import SVM
 from torchsvm.solvers.plan import Plan
 from torchsvm.solvers.sgd import setup
-from torchsvm.solvers.sgd.limits import REACH, value_limits, was_cut, within, without_outliers
+from torchsvm.solvers.sgd.features import Features
 from torchsvm.solvers.sgd.transfer import resident_if_it_fits, to_device
-from torchsvm.solvers.sgd.whitening import (
-    MAX_FULL_WIDTH,
-    Whitening,
-    diagonal_whitening,
-    full_whitening,
-    inverse_factor,
-)
 from torchsvm.solvers.solver import Machine, Ranks, Solver, State
-from torchsvm.tiles.scorer import basis_tiles
 
 STEP = 0.7  # of DoWG's own step, which overshoots on a loss with a kink
 FIRST_DISTANCE = 0.3  # in margins; the optimum is rarely nearer than that
@@ -36,7 +27,6 @@ ROWS_PER_WEIGHT, FEW_ROWS_EPOCHS = 2, 5  # with fewer rows, each must be seen se
 SMALL_LOSS = 0.2  # below it, so few rows are near the margin that movement counts for less
 CHECKED_STEPS = 4  # whose batches a check looks at; one may hold too few violators
 CPU_TILE, GPU_TILE = 1 << 21, 1 << 28  # values: what the cache holds, or 1 GB
-WHITENED_ROWS = 2048  # at a time; each block's moments are summed in float64
 TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE = 20_000, 32  # with as many, a model hardly overfits
 TRIAL_EPOCHS = 3  # over a sample, in place of one over far more rows
 
@@ -65,7 +55,8 @@ class SGDSolver(Solver):
         self, plan: Plan, data: Dataset, device: torch.device, ranks: Ranks, start: State | None
     ) -> None:
         super().__init__(plan, data, device, ranks, start)
-        self.in_features, self.size = data.num_features, plan.size or data.num_features
+        self.features = Features(plan, self.kernel, data.num_features, self.like)
+        self.size = self.features.size
         self.least_epochs = FEW_ROWS_EPOCHS if len(data) < self.size * ROWS_PER_WEIGHT else 1
         self.trial_rows = max(TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE * self.size)
         self._start(data)
@@ -74,15 +65,10 @@ class SGDSolver(Solver):
                 self.total_weight,
                 max(self.batch_weight, start["batch"]),
             )
-            self.load_state_dict(start)
+            self.load_state_dict(start if "average" in start else self._taken_over(start))
             self.total_weight, self.first_step = self.total_weight + new_weight, self.steps
             return
-        sample = setup.draw_sample(plan, data)
-        grows = traits_of(self.kernel).form in ("linear", "dots")
-        self.limits = value_limits(sample, self.like) if grows else None
-        sample = sample if self.limits is None else without_outliers(sample, self.limits)
-        self._use(setup.new_basis(plan, self.kernel, sample, self.like))
-        self.whitening = self._whiten(rows_like(sample, self.like))
+        self.features.fit(setup.draw_sample(plan, data), self._strength())
         if ranks.size > 1:  # machines round differently, and eigenvectors magnify that
             self.load_state_dict(ranks.from_first(self.state_dict()))
 
@@ -107,11 +93,13 @@ class SGDSolver(Solver):
             return
         x, y, weight = (to_device(part, self.like.device) for part in batch)
         weight = self.stratum_weights[y] if weight is None else self.stratum_weights[y] * weight
-        x, weight = self._tamed(x, weight.to(self.like))
+        x, weight = self.features.tamed(x, weight.to(self.like))
         gradient, loss, mass = self._gradient(x, y, weight)
         # A short batch counts for what it holds, and no more.
         gradient, fullness = gradient / self.batch_weight, mass / self.batch_weight
-        shrink = nn.functional.pad(self.whitening.penalty, (0, 1)) * (fullness * self._strength())
+        shrink = nn.functional.pad(self.features.whitening.penalty, (0, 1)) * (
+            fullness * self._strength()
+        )
         self.steps += 1
         self.gradients += self._norm(gradient - shrink * self.point).mul_(self.distance).square_()
         size = STEP * self.distance.square() * self.gradients.rsqrt()
@@ -125,8 +113,7 @@ class SGDSolver(Solver):
             self._check()
 
     def machine(self) -> Machine:
-        weight, bias = self._weights(self.average)
-        return Machine(self.task.machine(self.in_features, self.basis, weight.T, bias.flatten()))
+        return Machine(self.features.machine(*self.features.weights(self.average)))
 
     def trial(self, data: ArrayDataset) -> SVM:
         """It shares the features and whitening, and takes at most as many steps for each row."""
@@ -138,30 +125,18 @@ class SGDSolver(Solver):
         return other.machine().svm
 
     def memory(self) -> State:
-        # In whitened coordinates, a model's length is how widely its scores spread.
-        spread = float(self.average[:, :-1].norm())
-        return self.state_dict() | {"batch": self.batch_weight, "spread": spread}
+        return self.state_dict() | {"batch": self.batch_weight, "spread": _spread(self.average)}
 
     def state_dict(self) -> State:
         state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
-        basis = {} if self.basis is None else dict(self.basis.state_dict())
-        return state | {
-            "whitening": dict(vars(self.whitening)),
-            "basis": basis,
-            "limits": self.limits,
-        }
+        return state | self.features.state_dict()
 
     def load_state_dict(self, state: State) -> None:
         for name in self.SAVED:
             setattr(self, name, state[name].to(self.like, copy=True))
         for name in self.COUNTERS:
             setattr(self, name, state[name])
-        limits = state.get("limits")  # version 1 has none
-        self.limits = None if limits is None else limits.to(self.like)
-        self.whitening = Whitening(**{k: v.to(self.like) for k, v in state["whitening"].items()})
-        self._use(
-            setup.stored_basis(self.plan, self.kernel, self.in_features, state["basis"], self.like)
-        )
+        self.features.load_state_dict(state)
 
     def _start(self, data: Dataset) -> None:
         """Set out from zero on these rows."""
@@ -181,19 +156,19 @@ class SGDSolver(Solver):
         self.next_check, self.movement = FIRST_CHECK, 1.0
         self.done = self.converged = False
 
-    def _tamed(self, x: Any, weight: Tensor) -> tuple[Any, Tensor]:
-        """A power of an outlier is still huge once it is cut, so its row weighs that much less."""
-        if self.limits is None:
-            return x, weight
-        cut, degree = within(x, self.limits), traits_of(self.kernel).degree
-        if degree > 1:
-            is_cut = torch.from_numpy(was_cut(x, cut)).to(weight.device)
-            weight = torch.where(is_cut, weight / REACH**degree, weight)
-        return cut, weight
+    def _taken_over(self, start: State) -> State:
+        """The state after an epoch that ended at the `point` of another solver."""
+        point, steps = start["point"].to(self.like), start["steps"]
+        distance = self._norm(point).clamp_min(FIRST_DISTANCE)
+        # Whitened features are of unit size, which gives the noise in a batch's gradient.
+        gradients = distance.square() * (steps * steps * self.size / start["rows"])
+        own = {"average": point, "checked": point, "distance": distance, "gradients": gradients}
+        fresh = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
+        return fresh | start | own | {"next_check": steps + FIRST_CHECK}
 
     def _gradient(self, x: Any, y: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The negated gradient, the loss and the weight of the batch, summed over all processes."""
-        weights, bias = self._weights(self.point)
+        weights, bias = self.features.weights(self.point)
         # The last two places of each line take the bias's gradient and the loss.
         sums = weights.new_zeros(len(weights) + 1, self.size + 2)
         gradient = sums[:-1, :-2]
@@ -209,7 +184,9 @@ class SGDSolver(Solver):
         sums[-1, 0] = weight.sum()
         sums = self.ranks.summed(sums)
         pull = sums[:-1, -2:-1]
-        gradient = self.whitening.to_coordinates(sums[:-1, :-2] - pull * self.whitening.mean)
+        gradient = self.features.whitening.to_coordinates(
+            sums[:-1, :-2] - pull * self.features.whitening.mean
+        )
         gradient = torch.cat([gradient, pull * self.plan.settings.fit_intercept], 1)
         return gradient, sums[: len(self.loss), -1], sums[-1, 0]
 
@@ -234,7 +211,7 @@ class SGDSolver(Solver):
     def _measure_movement(self, x: Any, y: Tensor, weight: Tensor) -> None:
         """How far the average has moved this batch's violators' scores since the last check."""
         sums = weight.new_zeros(2)
-        points = [self._weights(point) for point in (self.average, self.checked)]
+        points = [self.features.weights(point) for point in (self.average, self.checked)]
         for tile, targets, row_weight in self._tiles(x, y, weight):
             now, then = (_scores(tile, *point) for point in points)
             pulls = [self.task.loss_and_slope(scores, targets)[1].abs() for scores in (now, then)]
@@ -244,16 +221,12 @@ class SGDSolver(Solver):
 
     def _tiles(self, x: Any, y: Tensor, weight: Tensor) -> Iterator[tuple[Rows, Tensor, Tensor]]:
         """A batch's features, targets and weights, in pieces that stay in the cache."""
-        rows = self._embed(x)
+        rows = self.features.embed(x)
         size = max(setup.LEAST_BATCH, (CPU_TILE if self.like.is_cpu else GPU_TILE) // self.size)
-        size = size if isinstance(rows, Tensor) or self.basis else len(y) + 1
+        size = size if isinstance(rows, Tensor) or self.features.basis else len(y) + 1
         if len(y):
-            tiles = map(self._tile, chunks(rows, size))
+            tiles = map(self.features.tile, chunks(rows, size))
             yield from zip(tiles, y.split(size), weight.split(size), strict=True)
-
-    def _weights(self, point: Tensor) -> tuple[Tensor, Tensor]:
-        weight = self.whitening.to_weight(point[:, :-1].contiguous())
-        return weight, point[:, -1:] - weight @ self.whitening.mean[:, None]
 
     def _norm(self, values: Tensor) -> Tensor:
         """One for each output, or one for all if the loss ties them together."""
@@ -264,28 +237,18 @@ class SGDSolver(Solver):
     def _strength(self) -> float:
         return 1 / (self.plan.settings.C * self.total_weight)
 
-    def _use(self, basis: nn.Module | None) -> None:
-        self.basis = basis
-        if basis is not None:
-            self.tiles, self.centres = basis_tiles(basis, self.like)
 
-    def _embed(self, x: Any) -> Rows:
-        return rows_like(x, self.like) if self.basis is None else self.tiles.embed(x)
+def memory_at(point: Tensor, features: Features, data: Dataset) -> State:
+    """The `memory` from which SGD goes on, where another solver has reached this whitened point."""
+    steps = -(-len(data) // setup.batch_rows(features.plan, data, point.device))
+    weight = float((data.total_weights * features.plan.weights).sum())
+    sizes = {"steps": steps, "rows": len(data), "total_weight": weight, "batch": weight / steps}
+    return features.state_dict() | sizes | {"point": point, "spread": _spread(point)}
 
-    def _tile(self, rows: Rows) -> Any:
-        """``(rows, size)`` features."""
-        return rows if self.basis is None else self.tiles.tile(rows, self.centres)
 
-    def _whiten(self, sample: Rows) -> Whitening:
-        has_bias = self.plan.settings.fit_intercept
-        if self.basis is None and (not isinstance(sample, Tensor) or self.size > MAX_FULL_WIDTH):
-            return diagonal_whitening(sample, self.like, self._strength(), has_bias)
-        root = None
-        if isinstance(self.basis, KernelBasis):
-            gram = self.tiles.tile(self.centres, self.tiles.embed(self.basis.rows()))
-            root = inverse_factor(gram, self.tiles.traits.is_definite)
-        tiles = (self._tile(chunk) for chunk in chunks(self._embed(sample), WHITENED_ROWS))
-        return full_whitening(tiles, root, self._strength(), centre=has_bias)
+def _spread(point: Tensor) -> float:
+    """In whitened coordinates, a model's length is how widely its scores spread."""
+    return float(point[:, :-1].norm())
 
 
 def _scores(tile: Rows, weights: Tensor, bias: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,9 +90,19 @@ def inverse_factor(gram: Tensor, is_definite: bool) -> Tensor:
 
 def diagonal_whitening(sample: Any, like: Tensor, strength: float, centre: bool) -> Whitening:
     """For sparse or very wide rows: each column is only centred and scaled."""
-    mean = tensor_like(sample.mean(0), like) * centre
-    moment = (tensor_like((sample * sample).mean(0), like) - mean.square()).clamp_min_(0)
+    mean, moment = column_moments(sample, like, centre)
     # A rare column is about as large as the others when it does occur, so it gets no larger step.
     typical = moment.square().sum() / moment.sum().clamp_min(1e-30)
     penalty = 1 / (moment + typical + PENALTY_WEIGHT * strength)
     return Whitening(penalty.sqrt(), mean, penalty)
+
+
+def column_moments(sample: Any, like: Tensor, centre: bool) -> tuple[Tensor, Tensor]:
+    """Each column's mean, or zero unless `centre`, and its mean square about that."""
+    if isinstance(sample, Tensor):
+        mean = sample.mean(0) * centre
+        return mean, (sample - mean).square_().mean(0)
+    (rows, width), values = sample.shape, sample.data.astype(float)
+    mean, square = (np.bincount(sample.indices, v, width) / rows for v in (values, values**2))
+    mean *= centre
+    return tensor_like(mean, like), tensor_like((square - mean**2).clip(0), like)

@@ -1,0 +1,104 @@
+"""The preconditioner: each output's Hessian once that has paid for itself, till then a diagonal.
+
+Both are of centred features, so that the bias does not have to follow every change of a weight.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchsvm.linalg import dense_like, invert_factor, product
+from torchsvm.settings import Settings
+from torchsvm.solvers.exact.problems import positions
+from torchsvm.solvers.newton.blocks import Block
+from torchsvm.solvers.newton.needs import CURVATURE_SHARE
+from torchsvm.solvers.solver import State
+
+GATHERED_VALUES = 1 << 20  # of rows on the margin at a time, which the cache holds
+DAMPING = 16  # roundings of the diagonal, which keep a Hessian of dependent features definite
+LEAST_BIAS = 1e-3  # of a row's curvature; the bias has no penalty to stand on if no row is free
+# Work is in multiply-adds of a large dense product. These are what other things cost in them.
+READ_WORK, SPARSE_WORK, SLOT_WORK, BLOCK_WORK = 16, 2, 300, 3e7
+
+
+class Geometry(NamedTuple):
+    """Of each feature: its `mean`, or 0 if there is no bias to absorb it, and its `variance`."""
+
+    mean: Tensor
+    variance: Tensor
+
+
+class Preconditioner:
+    """New Hessians are worth their work once the steps since the last have cost as much.
+
+    So narrow rows take Newton's steps from the start, and very wide ones never do.
+
+    Attributes:
+        root: ``root @ root.mT`` inverts each output's Hessian.
+        work: Of all steps so far. It was `paid` when `root` was made.
+    """
+
+    SAVED = ("root", "work", "paid")
+
+    def __init__(
+        self, blocks: list[Block], geometry: Geometry, settings: Settings, values: float, slots: int
+    ) -> None:
+        """A row has this many `values`."""
+        self.blocks, self.geometry, self.has_bias = blocks, geometry, settings.fit_intercept
+        self.room = CURVATURE_SHARE * settings.memory_mb * 2**20 / geometry.mean.element_size()
+        values *= 2 if values == len(geometry.mean) else 2 * SPARSE_WORK
+        row_work = values * (READ_WORK + slots) + SLOT_WORK * slots
+        self.step_work = sum(BLOCK_WORK + len(block.cost) * row_work for block in blocks)
+        self.root: Tensor | None = None
+        self.work = self.paid = 0.0
+
+    @property
+    def has_hessians(self) -> bool:
+        return self.root is not None
+
+    def __call__(
+        self, gradient: Tensor, is_free: list[Tensor], rate: Tensor, free_cost: Tensor
+    ) -> Tensor:
+        """Only free coefficients curve the objective, each by its row's cost times the `rate`."""
+        outputs, size = gradient.shape
+        one_row = rate * self.blocks[0].cost.mean().clamp_min(1e-30)
+        self.work += self.step_work
+        if 3 * outputs * size**2 <= self.room:  # for the Hessians, their roots and a product
+            free_rows = float(sum(free.sum() for free in is_free))
+            if self.work - self.paid >= size**2 * (free_rows + outputs * size):
+                self.root, self.paid = None, self.work
+                self.root = self._roots(is_free, rate, LEAST_BIAS * one_row)
+        if self.root is None:
+            curvature = rate * free_cost
+            diagonal = torch.outer(curvature, pad(self.geometry.variance, (0, 1))).add_(1)
+            diagonal[:, -1] = curvature + one_row
+            return torch.div(gradient, diagonal, out=diagonal)
+        self.work += 2 * READ_WORK * self.root.numel()
+        return (gradient[:, None] @ self.root @ self.root.mT)[:, 0]
+
+    def state_dict(self) -> State:
+        return {name: getattr(self, name) for name in self.SAVED}
+
+    def _roots(self, is_free: list[Tensor], rate: Tensor, least_bias: Tensor) -> Tensor:
+        mean = self.geometry.mean
+        size = len(mean) + 1
+        hessian = mean.new_zeros(len(rate), size, size)
+        for block, free in zip(self.blocks, is_free, strict=True):
+            x, weight = block.read(), free.T * block.cost
+            count = max(GATHERED_VALUES // len(weight) // size, size // 4)
+            for chosen in positions(weight > 0).split(count, 1):
+                flat = chosen.flatten()
+                rows = x[flat] if isinstance(x, Tensor) else x.rows[flat.cpu().numpy()]
+                rows = pad(dense_like(rows, mean) - mean, (0, 1), value=float(self.has_bias))
+                rows = rows.view(*chosen.shape, size) * weight.gather(1, chosen).sqrt()[..., None]
+                block.add(hessian, product(rows.mT, rows.mT), 0)
+        diagonal = hessian.mul_(rate[:, None, None]).diagonal(dim1=1, dim2=2)
+        diagonal.mul_(1 + DAMPING * torch.finfo(mean.dtype).eps)
+        diagonal[:, :-1] += 1
+        diagonal[:, -1] += least_bias
+        root = torch.zeros_like(hessian)
+        failed = invert_factor(hessian, root)
+        root[failed] = diagonal[failed].rsqrt().diag_embed()
+        return root

@@ -1,0 +1,214 @@
+"""Minimises the objective on kept rows, for all outputs side by side.
+
+A coefficient is ``clamp(multiplier + rate * residual)``. That is the squared hinge's own slope, and
+for the hinge that of an augmented Lagrangian: a smoothed hinge, whose minimum moves to the true one
+as the multipliers take on the coefficients' values. The coefficients always lie inside their
+bounds, so each step has a duality gap.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchsvm.solvers.newton.blocks import Block
+from torchsvm.solvers.newton.curvature import Geometry, Preconditioner
+from torchsvm.solvers.solver import State
+
+FIRST_RATE = 1.0  # smooths the hinge over a whole margin, so that the first steps are long
+RATE_GROWTH = 2.0  # at each renewal; more would leave the last minimum a poor start
+MOST_RATE = 1000.0  # float32 scores would then fix too few digits of a coefficient
+MOST_DIAGONAL_RATE = 4.0  # without Hessians, a sharper hinge slows the steps more than it saves
+SETTLED = 0.005  # a step that gains under this share of the smoothing's error renews multipliers
+FLAT = 0.5  # of its first slope, at which a line search ends with one more correction
+SEARCHES = 40  # enough to find the margin of a row a million million times the usual size
+STRETCH = 4.0  # the most that a line search multiplies or divides its step by
+
+
+class Standing(NamedTuple):
+    """For each output. `slack` is the part of the gap that is due to smoothing."""
+
+    objective: Tensor
+    gap: Tensor
+    slack: Tensor
+
+
+class Descent:
+    """Conjugate directions, each with a line search on cached residuals.
+
+    Gradients and directions take the bias as that of centred features.
+
+    Attributes:
+        offset: The pull of the rows that are not kept, which is taken to be constant.
+        constant: The rest of their loss, at the present point.
+        bowl_height, bowl_slope: Here, of a quadratic that lies under the objective everywhere.
+    """
+
+    SAVED = (
+        *("point", "residuals", "multipliers", "rate", "offset", "constant", "steps"),
+        *("direction", "last_step", "last_product", "bowl_height", "bowl_slope"),
+    )
+
+    def __init__(self, blocks: list[Block], point: Tensor, preconditioner: Preconditioner) -> None:
+        self.blocks, self.point, self.preconditioner = blocks, point, preconditioner
+        self.geometry: Geometry = preconditioner.geometry
+        self.ridge, self.steps = blocks[0].terms.ridge, 0
+        self.residuals = [block.terms.target - block.scores(point) for block in blocks]
+        self.multipliers = [] if self.ridge else list(map(torch.zeros_like, self.residuals))
+        self.offset: Tensor | None = None
+        self.constant = point.new_zeros(len(point))
+        self.rate = point.new_full([len(point)], 1 / self.ridge if self.ridge else FIRST_RATE)
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """For when the rows' costs have changed."""
+        self.bowl_height = torch.full_like(self.rate, -torch.inf)
+        self.bowl_slope = torch.zeros_like(self.point)
+        self.direction = self.last_step = torch.zeros_like(self.point)
+        self.last_product = torch.full_like(self.rate, torch.inf)
+
+    def assess(self) -> Standing:
+        """Also finds the gradient, which the next `advance` follows."""
+        pull = -self.point if self.offset is None else self.offset - self.point
+        pull[:, -1] = 0 if self.offset is None else self.offset[:, -1]
+        sums = pull.new_zeros(3, len(pull))
+        self.unbounded, self.is_free = self._unbounded(), []
+        for block, residual, unbounded in zip(
+            self.blocks, self.residuals, self.unbounded, strict=True
+        ):
+            coef = block.bounded(unbounded)
+            self.is_free.append(torch.eq(coef, unbounded, out=torch.empty_like(coef)))
+            block.add_pull(pull, coef)
+            tangents = block.cost @ coef.mul_(residual)
+            # With a ridge, a bound is zero or out of reach, and nothing is smoothed.
+            losses = tangents / 2 if self.ridge else block.losses(residual)
+            slack = losses - (losses if self.ridge else tangents)
+            block.add(sums, torch.stack([losses, slack, block.cost @ self.is_free[-1]]))
+        losses, slack, self.free_cost = sums
+        imbalance = pull[:, -1].mul_(self.preconditioner.has_bias)
+        pull[:, :-1].addr_(imbalance, self.geometry.mean, alpha=-1)
+        self.downhill = pull
+        objective = _squares(self.point[:, :-1]) / 2 + losses + self.constant
+        return Standing(objective, self._gap(objective, slack, losses + self.free_cost), slack)
+
+    def advance(self, standing: Standing, allowed: Tensor) -> None:
+        """`allowed` is the gap that each output aims for."""
+        step = self.preconditioner(self.downhill, self.is_free, self.rate, self.free_cost)
+        product, carried = _dot(step, self.downhill), _dot(self.direction, self.downhill)
+        # Polak and Ribiere's rule, unless it would lead much less steeply downhill.
+        kept = (product - _dot(self.last_step, self.downhill)) / self.last_product
+        kept = kept.nan_to_num_(0, 0, 0).clamp_min_(0)
+        kept *= kept * carried > -product / 2
+        self.direction = torch.addcmul(step, self.direction, kept[:, None])
+        self.last_step, self.last_product = step, product
+        move = self.direction.clone()
+        move[:, -1] -= move[:, :-1] @ self.geometry.mean
+        # An output that is well within its aim rests, and so prolongs no line search.
+        steepness = (product + kept * carried) * (standing.gap > allowed / 2)
+        length = self._move_along(move, steepness)
+        self.steps += 1
+        if not self.ridge:
+            # A Newton step that the line search cuts short is still far from the minimum.
+            gain = steepness / 2 * length.clamp_min(float(self.preconditioner.has_hessians))
+            is_settled = (steepness > 0) & (gain <= SETTLED * standing.slack)
+            self._renew_multipliers(is_settled & (standing.slack > allowed / 2))
+
+    def state_dict(self) -> State:
+        return {name: getattr(self, name) for name in self.SAVED} | self.preconditioner.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        def restored(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(restored, value))
+            return value.to(self.point, copy=True) if isinstance(value, Tensor) else value
+
+        for owner in (self, self.preconditioner):
+            vars(owner).update({name: restored(state[name]) for name in owner.SAVED})
+
+    def _unbounded(self) -> list[Tensor]:
+        if self.ridge:
+            return [residual * (1 / self.ridge) for residual in self.residuals]
+        parts = zip(self.blocks, self.multipliers, self.residuals, strict=True)
+        return [
+            torch.addcmul(coef, residual, block.own(self.rate)) for block, coef, residual in parts
+        ]
+
+    def _gap(self, objective: Tensor, slack: Tensor, coef_sizes: Tensor) -> Tensor:
+        """Coefficients give a bowl under the objective, and so does any blend with earlier ones.
+
+        Successive gradients are nearly orthogonal, so the best blend lies far higher than each.
+        """
+        towards, earlier = self.downhill - self.bowl_slope, objective - self.bowl_height
+        gain = earlier - slack - _dot(towards, self.bowl_slope)
+        share = (gain / _squares(towards)).nan_to_num_(1).clamp_(0, 1)
+        self.bowl_slope.addcmul_(towards, share[:, None])
+        slack = earlier.lerp(slack, share).where(share < 1, slack)
+        self.bowl_height = objective - slack
+        slope, (mean, variance) = self.bowl_slope[:, :-1], self.geometry
+        if self.preconditioner.has_hessians:  # they get as near as rounding the features allows
+            rounding = torch.finfo(slope.dtype).eps * (variance + mean.square()).sqrt()
+            slope = slope.abs().addr_(coef_sizes, rounding, alpha=-1).clamp_min_(0)
+        # The dual wants coefficients that sum to zero; this allows for a bias a whole margin off.
+        return slack + _squares(slope) / 2 + self.bowl_slope[:, -1].abs()
+
+    def _move_along(self, move: Tensor, steepness: Tensor) -> Tensor:
+        """Returns each output's step length."""
+        changes = [block.scores(move) for block in self.blocks]
+        square = _squares(move[:, :-1])
+        outside = 0.0 if self.offset is None else _dot(move, self.offset)
+        start = _dot(move[:, :-1], self.point[:, :-1]) - outside
+        length = self._search(changes, start, square, steepness)
+        self.constant = self.constant - length * outside
+        self.bowl_height += length * (length * square / 2 - _dot(self.bowl_slope, self.direction))
+        self.bowl_slope[:, :-1].addcmul_(move[:, :-1], length[:, None], value=-1)
+        self.point = torch.addcmul(self.point, move, length[:, None])
+        for block, residual, change in zip(self.blocks, self.residuals, changes, strict=True):
+            residual.addcmul_(change, block.own(length), value=-1)
+        return length
+
+    def _search(
+        self, changes: list[Tensor], start: Tensor, square: Tensor, steepness: Tensor
+    ) -> Tensor:
+        """Newton's method inside a bracket. Apart from the kept rows, the slope at a length is
+        ``start + length * square``.
+        """
+        bend = torch.zeros_like(square)
+        for block, is_free, change in zip(self.blocks, self.is_free, changes, strict=True):
+            block.add(bend, block.cost @ is_free.mul_(change).square_())
+        length = (steepness / (square + self.rate * bend)).nan_to_num_(0, 1, 0)
+        low, high = torch.zeros_like(length), torch.full_like(length, torch.inf)
+        for _ in range(SEARCHES):
+            sums, shift = square.new_zeros(2, len(square)), length * self.rate
+            for block, before, change in zip(self.blocks, self.unbounded, changes, strict=True):
+                after = torch.addcmul(before, change, block.own(shift), value=-1)
+                coef = block.bounded(after)
+                bends = torch.eq(coef, after, out=after).mul_(change).square_()
+                block.add(sums, torch.stack([block.cost @ coef.mul_(change), block.cost @ bends]))
+            slope = start + length * square - sums[0]
+            low, high = length.where(slope < 0, low), high.where(slope < 0, length)
+            better = length - slope / (square + self.rate * sums[1])
+            is_inside = (better >= low) & (better <= high.minimum(STRETCH * length))
+            is_flat = (slope.abs() <= FLAT * steepness) | (steepness <= 0)
+            middle = torch.where(low > 0, (low + high) / 2, high / STRETCH)
+            other = torch.where(high.isinf(), STRETCH * length, middle)
+            length = better.where(is_inside, length.where(is_flat, other))
+            if is_flat.all():
+                break
+        return length.where(is_flat, low) * (steepness > 0)
+
+    def _renew_multipliers(self, is_due: Tensor) -> None:
+        if not is_due.any():
+            return
+        for block, coef, new in zip(self.blocks, self.multipliers, self._unbounded(), strict=True):
+            coef.lerp_(block.bounded(new), block.own(is_due).to(coef))
+        most = MOST_RATE if self.preconditioner.has_hessians else MOST_DIAGONAL_RATE
+        self.rate = self.rate.where(~is_due | (self.rate >= most), self.rate * RATE_GROWTH)
+        self.last_product = self.last_product.masked_fill(is_due, torch.inf)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(1)
+
+
+def _squares(values: Tensor) -> Tensor:
+    return _dot(values, values)
