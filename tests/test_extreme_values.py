@@ -133,14 +133,17 @@ def test_nearly_constant_scores_are_ranked_right():
     ("options", "layout"),
     [
         ({"kernel": "linear", "features": "linear"}, np.asarray),
+        ({"kernel": "linear", "features": "linear", "batch_size": 256}, np.asarray),
         ({"kernel": "linear", "features": "linear"}, sparse.csr_array),
         ({"kernel": "poly", "degree": 2, "gamma": 0.1, "coef0": 1, "n_components": 30}, np.asarray),
     ],
-    ids=["dense", "sparse", "poly"],
+    ids=["dense", "sgd", "sparse", "poly"],
 )
 def test_one_huge_cell_does_not_spoil_a_fixed_size_model(options, layout, row, value):
     x, y = overlapping(9000)
     x = x if layout is np.asarray else np.c_[x, np.zeros((9000, 70))]
     clean = SVC(**options).fit(layout(x[:8000]), y[:8000]).score(x[8000:], y[8000:])
     x[row, 2] = value
-    assert SVC(**options).fit(layout(x[:8000]), y[:8000]).score(x[8000:], y[8000:]) > clean - 0.03
+    svc = SVC(**options).fit(layout(x[:8000]), y[:8000])
+    assert svc.converged_
+    assert svc.score(x[8000:], y[8000:]) > clean - 0.03

@@ -80,7 +80,7 @@ def test_sparse_text_either_side_of_the_switch(monkeypatch):
     peer = CalibratedClassifierCV(svm.LinearSVC(loss="hinge")).fit(x[:3000], y[:3000])
     most = 1.05 * log_loss(y[3000:], peer.predict_proba(x[3000:]))
     for limit, is_exact in ((3000, True), (2999, False)):
-        monkeypatch.setattr(fixed_choice, "MAX_EXACT_LINEAR_ROWS", limit)
+        monkeypatch.setattr(fixed_choice, "GRAM_WORK", limit**2 * fixed_choice.SPARSE_ENTRY_WORK)
         svc = SVC(kernel="linear").fit(x[:3000], y[:3000])
         assert hasattr(svc, "support_") == is_exact
         assert log_loss(y[3000:], svc.predict_proba(x[3000:])) < most

@@ -94,7 +94,7 @@ class Dataset(ABC):
             x: Any = batch.x
             with np.errstate(over="ignore"):  # infinity is far enough
                 if sparse.issparse(x):  # multiplying rows whose columns are in no order is slow
-                    squares = np.add.reduceat(np.append(np.square(x.data), 0), x.indptr[:-1])
+                    squares = np.add.reduceat(np.append(x.data, 0) ** 2, x.indptr[:-1])
                 elif origin is None:
                     squares = (x * x).sum(1)
                 else:

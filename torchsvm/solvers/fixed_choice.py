@@ -5,7 +5,7 @@ from torchsvm.settings import Settings
 from torchsvm.solvers.newton import needs
 from torchsvm.tasks import Task
 
-# Multiply-adds in a Gram matrix. Up to here support vectors cost a second or so: 20,000 narrow rows.
+# Multiply-adds in a Gram matrix. Up to here, 20,000 narrow rows, support vectors take a second.
 GRAM_WORK = 8e9
 LEAST_ENTRY_WORK, SPARSE_ENTRY_WORK = 20, 2000  # what an entry costs however few values it sums
 MAX_JOINT_ROWS = 20_000  # a joint loss has only SGD to turn to, so it stays exact for longer

@@ -15,10 +15,12 @@ from torchsvm.data import ArrayDataset, Dataset
 from torchsvm.linalg import SparseMatrix, keep_tiles_in_the_heap, product, tensor_like
 from torchsvm.solvers.newton import needs
 from torchsvm.solvers.sgd.features import Features
+from torchsvm.solvers.sgd.limits import within
 from torchsvm.tasks.task import SlotTerms
 
 BLOCK_VALUES = {"cpu": 1 << 22, "gpu": 1 << 27}  # what the last cache holds, or half a gigabyte
 SPARSE_FACTOR = 8  # each sparse block touches all the weights, so they are this much larger
+RESOLVED = 1e9  # times SGD's limits on values; float64 then has four digits left for a score
 LEAST_BLOCK_ROWS = 64  # a block's calls would outweigh fewer
 
 
@@ -154,11 +156,20 @@ class Source:
 
     def _features(self, x: Any, is_raw: bool) -> Any:
         tile = self.features.tile(self.features.embed(x))
+        if self.features.basis is None and self.like.dtype == torch.float64:  # as far rows make it
+            tile = self._resolvable(tile)
         if self.is_sparse:
             return SparseMatrix(tile, self.like)
         if is_raw or self.features.basis is None:
             return tile
         return product(tile.sub_(self.features.whitening.mean), self.rotation.T)
+
+    def _resolvable(self, x: Any) -> Any:
+        """Cut only values so large that no weight could be fine enough to tell the difference."""
+        assert self.features.limits is not None
+        most = RESOLVED * self.features.limits.abs().max()
+        is_beyond = isinstance(x, Tensor) and max(x.max(), -x.min()) > most
+        return within(x, torch.stack([-most, most])) if is_beyond or self.is_sparse else x
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.like.device)

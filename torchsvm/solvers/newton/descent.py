@@ -16,6 +16,7 @@ from torchsvm.solvers.newton.curvature import Geometry, Preconditioner
 from torchsvm.solvers.solver import State
 
 FIRST_RATE = 1.0  # smooths the hinge over a whole margin, so that the first steps are long
+NEAR_RATE = 4.0  # times that, if the start is near the minimum
 RATE_GROWTH = 2.0  # at each renewal; more would leave the last minimum a poor start
 MOST_RATE = 1000.0  # float32 scores would then fix too few digits of a coefficient
 MOST_DIAGONAL_RATE = 4.0  # without Hessians, a sharper hinge slows the steps more than it saves
@@ -66,6 +67,24 @@ class Descent:
         self.bowl_slope = torch.zeros_like(self.point)
         self.direction = self.last_step = torch.zeros_like(self.point)
         self.last_product = torch.full_like(self.rate, torch.inf)
+
+    def start_near(self, coefs: list[Tensor]) -> None:
+        """For a point near the minimum, at which the blocks have these coefficients."""
+        if not self.ridge:
+            self.rate = self.rate * NEAR_RATE
+            is_steep = ~self.is_level()
+            self.multipliers = [
+                c * b.own(is_steep) for b, c in zip(self.blocks, coefs, strict=True)
+            ]
+
+    def is_level(self) -> Tensor:
+        """Outputs whose scores spread less widely than the smoothing.
+
+        The hinge's optimum may have no weights at all, as with a rare class that overlaps the
+        rest. Multipliers would reach it and leave nothing to rank the rows by, whereas a sharper
+        smoothing only scales the weights down. So these outputs do without multipliers.
+        """
+        return self.point[:, :-1].square() @ self.geometry.variance * self.rate.square() < 1
 
     def assess(self) -> Standing:
         """Also finds the gradient, which the next `advance` follows."""
@@ -148,8 +167,9 @@ class Descent:
         if self.preconditioner.has_hessians:  # they get as near as rounding the features allows
             rounding = torch.finfo(slope.dtype).eps * (variance + mean.square()).sqrt()
             slope = slope.abs().addr_(coef_sizes, rounding, alpha=-1).clamp_min_(0)
-        # The dual wants coefficients that sum to zero; this allows for a bias a whole margin off.
-        return slack + _squares(slope) / 2 + self.bowl_slope[:, -1].abs()
+        # No penalty curves the bowl along the bias. Allow for one that is off by its size plus 1.
+        reach = (self.point[:, -1] + self.point[:, :-1] @ mean).abs() + 1
+        return slack + _squares(slope) / 2 + self.bowl_slope[:, -1].abs() * reach
 
     def _move_along(self, move: Tensor, steepness: Tensor) -> Tensor:
         """Returns each output's step length."""
@@ -188,7 +208,9 @@ class Descent:
             low, high = length.where(slope < 0, low), high.where(slope < 0, length)
             better = length - slope / (square + self.rate * sums[1])
             is_inside = (better >= low) & (better <= high.minimum(STRETCH * length))
-            is_flat = (slope.abs() <= FLAT * steepness) | (steepness <= 0)
+            # Past the margin of one huge row, any slope is flat beside the first.
+            is_near = (slope.abs() <= FLAT * steepness) & (better >= (1 - FLAT) * length)
+            is_flat = is_near | (steepness <= 0)
             middle = torch.where(low > 0, (low + high) / 2, high / STRETCH)
             other = torch.where(high.isinf(), STRETCH * length, middle)
             length = better.where(is_inside, length.where(is_flat, other))
@@ -199,10 +221,12 @@ class Descent:
     def _renew_multipliers(self, is_due: Tensor) -> None:
         if not is_due.any():
             return
+        is_level = self.is_level() & (self.rate < MOST_RATE)
         for block, coef, new in zip(self.blocks, self.multipliers, self._unbounded(), strict=True):
-            coef.lerp_(block.bounded(new), block.own(is_due).to(coef))
+            coef.lerp_(block.bounded(new) * block.own(~is_level), block.own(is_due).to(coef))
         most = MOST_RATE if self.preconditioner.has_hessians else MOST_DIAGONAL_RATE
-        self.rate = self.rate.where(~is_due | (self.rate >= most), self.rate * RATE_GROWTH)
+        grows = is_due & (is_level | (self.rate < most))
+        self.rate = self.rate.where(~grows, self.rate * RATE_GROWTH)
         self.last_product = self.last_product.masked_fill(is_due, torch.inf)
 
 

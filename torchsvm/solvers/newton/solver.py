@@ -29,11 +29,11 @@ WORST_OUTPUT = 5  # times that; a few slow outputs of thousands should not hold 
 ROUGH = 25  # times that, for a model that only calibrates or starts the next round
 FINE, SPARE_WORK = 0.01, 1e10  # Newton steps close a gap this much further, for a tenth of a second
 DOUBT = 0.1  # of a round's gain; its bound rests on a sample, and errs by less than that
-MAX_STEPS, MAX_ROUNDS = 3000, 12  # of a descent and a fit; both are many times the usual
+FINEST = 1e-5  # of the gap that they aim for unasked; float32 sums can show little less
+MAX_STEPS, MAX_ROUNDS = 2000, 12  # of a descent and a fit; both are many times the usual
 LEAST_EPOCH_STEPS = 32  # so that they outweigh the validating and saving after each epoch
 LINEAR_SAMPLE_ROWS, WHITENED_INPUTS = 1024, 128  # enough to centre and scale; whitening is for SGD
 COMMON_VARIANCE = 3  # times a median entry's column's; tf-idf is quickest at more, counts at less
-LATER_RATE = 4  # times the first round's; a later one starts near its minimum
 HELD_SHARE, HELD_ROWS = 0.25, 4096  # the most to hold out at first; as many fix a slope within 3%
 LEAST_HELD_ROWS, LEAST_HELD_OF_STRATUM = 1000, 30  # with fewer, calibration needs several trials
 HELD_SCORES = 1 << 24  # calibration scores the held rows on all outputs
@@ -231,12 +231,12 @@ class NewtonSolver(Solver):
         is_partial = len(self.rows) < len(self.data)
         is_first = not self.round and (is_partial or len(self.held) > 0)
         goal = GAP_PER_TOL * self.plan.settings.tol
-        if is_first or self.is_trial:
-            aim = goal * ROUGH
-        else:  # the survey needs some of the gap for itself
-            aim = goal / (1 + is_partial)
-            if descent.preconditioner.has_hessians:
-                aim *= min(max(FINE, (descent.preconditioner.work / SPARE_WORK) ** 2), 1)
+        aim = goal / (1 + is_partial)  # a survey needs some of the gap for itself
+        if descent.preconditioner.has_hessians:
+            finer = aim * max(FINE, (descent.preconditioner.work / SPARE_WORK) ** 2)
+            aim = aim if descent.is_level().any() else min(aim, max(finer, FINEST))
+        elif is_first:
+            aim = ROUGH * goal
         standing = descent.assess()
         self._note(standing.objective, standing.gap)
         if self.gap > aim and descent.steps < MAX_STEPS:
@@ -258,7 +258,7 @@ class NewtonSolver(Solver):
         return False
 
     def _conclude(self, survey: Survey) -> bool:
-        """End the fit, or keep the survey's rows and stand in for the others' loss by its tangent."""
+        """End the fit, or keep the survey's rows and put its tangent for the others' loss."""
         pull, losses = self.source.rotated_pull(survey.sums[:, :-1]), survey.sums[:, -1].clone()
         objective = self.point[:, :-1].square().sum(1) / 2 + losses
         gained, self.surveyed = (self.surveyed - objective).abs(), objective
@@ -269,17 +269,16 @@ class NewtonSolver(Solver):
             return False
         self.rows, self.factors = survey.kept()
         descent = self.descent = self._new_descent()
-        for block, residual in zip(descent.blocks, descent.residuals, strict=True):
-            block.add_pull(pull, -present_coef(block, residual))
+        coefs = list(map(present_coef, descent.blocks, descent.residuals))
+        for block, residual, coef in zip(descent.blocks, descent.residuals, coefs, strict=True):
+            block.add_pull(pull, -coef)
             block.add(losses, -block.losses(residual))
-        if not descent.ridge:
-            descent.multipliers = list(map(present_coef, descent.blocks, descent.residuals))
-            descent.rate *= LATER_RATE
+        descent.start_near(coefs)
         descent.offset, descent.constant = pull, losses
         return False
 
     def _note(self, objective: Tensor, gap: Tensor) -> None:
-        """An output without rows has next to no objective, so its gap is held against the others'."""
+        """An output without rows has next to no objective, so the others' lend it a scale."""
         total = objective.sum().abs().clamp_min(1e-30)
         worst = (gap / (objective.abs() + FINE * total / len(gap))).max() / WORST_OUTPUT
         self.loss, self.gap = (

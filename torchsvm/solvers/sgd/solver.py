@@ -28,6 +28,7 @@ SMALL_LOSS = 0.2  # below it, so few rows are near the margin that movement coun
 CHECKED_STEPS = 4  # whose batches a check looks at; one may hold too few violators
 CPU_TILE, GPU_TILE = 1 << 21, 1 << 28  # values: what the cache holds, or 1 GB
 TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE = 20_000, 32  # with as many, a model hardly overfits
+RARE_SHARE = 0.005  # of the heaviest stratum; the others then stop SGD before it has learned this
 TRIAL_EPOCHS = 3  # over a sample, in place of one over far more rows
 
 
@@ -81,6 +82,15 @@ class SGDSolver(Solver):
     @property
     def progress(self) -> dict[str, float]:
         return {"loss": float(self.loss.sum()), "movement": self.movement}
+
+    @property
+    def caveat(self) -> str | None:
+        if not self.has_rare_stratum or self.plan.feed == "one pass":
+            return None
+        return (
+            "minibatch SGD has settled, but on a class this rare it may be far from the optimum: "
+            "set class_weight; or use ovo or ova, no batch_size or loader, and more memory_mb"
+        )
 
     def batches(self) -> Iterator[Batch]:
         seed, step = self.plan.settings.seed + self.first_step, self.steps - self.first_step
@@ -146,6 +156,8 @@ class SGDSolver(Solver):
         shards = self.ranks.size if self.plan.feed == "loader" else 1  # each has read its own
         self.total_weight = float((data.total_weights * self.plan.weights).sum()) * shards
         self.batch_weight = self.total_weight / self.epoch_steps
+        weights = data.total_weights * self.plan.weights
+        self.has_rare_stratum = weights[weights > 0].min() / weights.max() < RARE_SHARE
         self.point = self.like.new_zeros(self.task.outputs, self.size + 1)  # the bias comes last
         self.average, self.checked = self.point.clone(), self.point.clone()
         self.distance = self._norm(self.point) + FIRST_DISTANCE
