@@ -124,7 +124,7 @@ class Descent:
         move[:, -1] -= move[:, :-1] @ self.geometry.mean
         # An output that is well within its aim rests, and so prolongs no line search.
         steepness = (product + kept * carried) * (standing.gap > allowed / 2)
-        length = self._move_along(move, steepness)
+        length = self._move_along(move, steepness, torch.finfo(move.dtype).eps * standing.objective)
         self.steps += 1
         if not self.ridge:
             # A Newton step that the line search cuts short is still far from the minimum.
@@ -171,13 +171,13 @@ class Descent:
         reach = (self.point[:, -1] + self.point[:, :-1] @ mean).abs() + 1
         return slack + _squares(slope) / 2 + self.bowl_slope[:, -1].abs() * reach
 
-    def _move_along(self, move: Tensor, steepness: Tensor) -> Tensor:
-        """Returns each output's step length."""
+    def _move_along(self, move: Tensor, steepness: Tensor, negligible: Tensor) -> Tensor:
+        """Returns each output's step length. A `negligible` gain is not searched for."""
         changes = [block.scores(move) for block in self.blocks]
         square = _squares(move[:, :-1])
         outside = 0.0 if self.offset is None else _dot(move, self.offset)
         start = _dot(move[:, :-1], self.point[:, :-1]) - outside
-        length = self._search(changes, start, square, steepness)
+        length = self._search(changes, start, square, steepness, negligible)
         self.constant = self.constant - length * outside
         self.bowl_height += length * (length * square / 2 - _dot(self.bowl_slope, self.direction))
         self.bowl_slope[:, :-1].addcmul_(move[:, :-1], length[:, None], value=-1)
@@ -187,7 +187,12 @@ class Descent:
         return length
 
     def _search(
-        self, changes: list[Tensor], start: Tensor, square: Tensor, steepness: Tensor
+        self,
+        changes: list[Tensor],
+        start: Tensor,
+        square: Tensor,
+        steepness: Tensor,
+        negligible: Tensor,
     ) -> Tensor:
         """Newton's method inside a bracket. Apart from the kept rows, the slope at a length is
         ``start + length * square``.
@@ -197,6 +202,7 @@ class Descent:
             block.add(bend, block.cost @ is_free.mul_(change).square_())
         length = (steepness / (square + self.rate * bend)).nan_to_num_(0, 1, 0)
         low, high = torch.zeros_like(length), torch.full_like(length, torch.inf)
+        is_flat = steepness <= 0
         for _ in range(SEARCHES):
             sums, shift = square.new_zeros(2, len(square)), length * self.rate
             for block, before, change in zip(self.blocks, self.unbounded, changes, strict=True):
@@ -210,10 +216,10 @@ class Descent:
             is_inside = (better >= low) & (better <= high.minimum(STRETCH * length))
             # Past the margin of one huge row, any slope is flat beside the first.
             is_near = (slope.abs() <= FLAT * steepness) & (better >= (1 - FLAT) * length)
-            is_flat = is_near | (steepness <= 0)
+            is_flat |= is_near | (low >= (1 - FLAT / 2) * high) | ~(steepness * high > negligible)
             middle = torch.where(low > 0, (low + high) / 2, high / STRETCH)
             other = torch.where(high.isinf(), STRETCH * length, middle)
-            length = better.where(is_inside, length.where(is_flat, other))
+            length = better.where(is_inside, length.where(is_near, low.where(is_flat, other)))
             if is_flat.all():
                 break
         return length.where(is_flat, low) * (steepness > 0)

@@ -232,11 +232,12 @@ class NewtonSolver(Solver):
         is_first = not self.round and (is_partial or len(self.held) > 0)
         goal = GAP_PER_TOL * self.plan.settings.tol
         aim = goal / (1 + is_partial)  # a survey needs some of the gap for itself
-        if descent.preconditioner.has_hessians:
-            finer = aim * max(FINE, (descent.preconditioner.work / SPARE_WORK) ** 2)
-            aim = aim if descent.is_level().any() else min(aim, max(finer, FINEST))
-        elif is_first:
+        is_exact = descent.preconditioner.has_hessians
+        if is_first and not (is_partial and is_exact):
             aim = ROUGH * goal
+        elif is_exact and not descent.is_level().any():
+            finer = aim * max(FINE, (descent.preconditioner.work / SPARE_WORK) ** 2)
+            aim = min(aim, max(finer, FINEST))
         standing = descent.assess()
         self._note(standing.objective, standing.gap)
         if self.gap > aim and descent.steps < MAX_STEPS:
