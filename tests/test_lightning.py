@@ -251,7 +251,7 @@ def files(tmp_path, monkeypatch):
     "sections",
     [
         {"model": {"batch_size": 32}},
-        {"model": {"n_components": 30, "probability": True}},
+        {"model": {"n_components": 30, "batch_size": 256, "probability": True}},
         {"network": {"backbone": {"class_path": "torch.nn.Tanh"}, "frozen": False}},
     ],
     ids=["exact", "sgd", "end to end"],

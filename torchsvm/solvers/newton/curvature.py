@@ -19,6 +19,7 @@ from torchsvm.solvers.solver import State
 GATHERED_VALUES = 1 << 20  # of rows on the margin at a time, which the cache holds
 DAMPING = 16  # roundings of the diagonal, which keep a Hessian of dependent features definite
 LEAST_BIAS = 1e-3  # of a row's curvature; the bias has no penalty to stand on if no row is free
+CENTRING_STEPS = 3  # centring costs half a step, and the free rows change little in as many
 # Work is in multiply-adds of a large dense product. These are what other things cost in them.
 READ_WORK, SPARSE_WORK, SLOT_WORK, BLOCK_WORK = 16, 2, 300, 3e7
 
@@ -37,10 +38,11 @@ class Preconditioner:
 
     Attributes:
         root: ``root @ root.mT`` inverts each output's Hessian.
+        centre: The free rows' mean less that of all rows, for the diagonal's `uses`.
         work: Of all steps so far. It was `paid` when `root` was made.
     """
 
-    SAVED = ("root", "work", "paid")
+    SAVED = ("root", "work", "paid", "centre", "uses")
 
     def __init__(
         self, blocks: list[Block], geometry: Geometry, settings: Settings, values: float, slots: int
@@ -53,6 +55,7 @@ class Preconditioner:
         self.step_work = sum(BLOCK_WORK + len(block.cost) * row_work for block in blocks)
         self.root: Tensor | None = None
         self.work = self.paid = 0.0
+        self.centre, self.uses = geometry.mean, 0
 
     @property
     def has_hessians(self) -> bool:
@@ -71,15 +74,32 @@ class Preconditioner:
                 self.root, self.paid = None, self.work
                 self.root = self._roots(is_free, rate, LEAST_BIAS * one_row)
         if self.root is None:
-            curvature = rate * free_cost
-            diagonal = torch.outer(curvature, pad(self.geometry.variance, (0, 1))).add_(1)
-            diagonal[:, -1] = curvature + one_row
-            return torch.div(gradient, diagonal, out=diagonal)
+            return self._scaled(gradient, is_free, rate * free_cost, one_row)
         self.work += 2 * READ_WORK * self.root.numel()
         return (gradient[:, None] @ self.root @ self.root.mT)[:, 0]
 
     def state_dict(self) -> State:
         return {name: getattr(self, name) for name in self.SAVED}
+
+    def _scaled(
+        self, gradient: Tensor, is_free: list[Tensor], curvature: Tensor, one_row: Tensor
+    ) -> Tensor:
+        """By a diagonal, with each output's features centred on its own free rows."""
+        if not self.uses % CENTRING_STEPS:
+            sums = torch.zeros_like(gradient)
+            for block, free in zip(self.blocks, is_free, strict=True):
+                block.add_pull(sums, free)
+            mean, cost = pad(self.geometry.mean, (0, 1)), sums[:, -1:].clone()
+            self.centre = sums.addcmul_(cost, mean, value=-1).mul_(
+                self.has_bias / cost.clamp_min(1e-30)
+            )
+            self.centre[:, -1] = 0
+        self.uses += 1
+        diagonal = torch.outer(curvature, pad(self.geometry.variance, (0, 1))).add_(1)
+        diagonal[:, -1] = curvature + one_row
+        step = torch.addcmul(gradient, self.centre, gradient[:, -1:], value=-1).div_(diagonal)
+        step[:, -1] -= torch.mul(self.centre, step, out=diagonal).sum(1)
+        return step
 
     def _roots(self, is_free: list[Tensor], rate: Tensor, least_bias: Tensor) -> Tensor:
         mean = self.geometry.mean

@@ -66,6 +66,7 @@ class Descent:
         self.bowl_height = torch.full_like(self.rate, -torch.inf)
         self.bowl_slope = torch.zeros_like(self.point)
         self.direction = self.last_step = torch.zeros_like(self.point)
+        self.preconditioner.uses = 0
         self.last_product = torch.full_like(self.rate, torch.inf)
 
     def start_near(self, coefs: list[Tensor]) -> None:
@@ -241,4 +242,4 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _squares(values: Tensor) -> Tensor:
-    return _dot(values, values)
+    return torch.linalg.vector_norm(values, dim=1).square_()

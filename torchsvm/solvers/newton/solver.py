@@ -33,10 +33,11 @@ FINEST = 1e-5  # of the gap that they aim for unasked; float32 sums can show lit
 MAX_STEPS, MAX_ROUNDS = 2000, 12  # of a descent and a fit; both are many times the usual
 LEAST_EPOCH_STEPS = 32  # so that they outweigh the validating and saving after each epoch
 LINEAR_SAMPLE_ROWS, WHITENED_INPUTS = 1024, 128  # enough to centre and scale; whitening is for SGD
-COMMON_VARIANCE = 3  # times a median entry's column's; tf-idf is quickest at more, counts at less
+COMMON_VARIANCE = 4  # times a median entry's column's; tf-idf is quickest at more, counts at less
 HELD_SHARE, HELD_ROWS = 0.25, 4096  # the most to hold out at first; as many fix a slope within 3%
-LEAST_HELD_ROWS, LEAST_HELD_OF_STRATUM = 1000, 30  # with fewer, calibration needs several trials
-HELD_SCORES = 1 << 24  # calibration scores the held rows on all outputs
+LEAST_HELD_ROWS, LEAST_HELD_OF_STRATUM = 1000, 20  # with fewer, calibration needs several trials
+HELD_VALUES = 1 << 17  # of their slots; calibrating on more would show in the time of a fit
+HELD_SCORES = 1 << 24  # calibration also scores them on all outputs
 
 
 class NewtonSolver(Solver):
@@ -194,9 +195,10 @@ class NewtonSolver(Solver):
     ) -> np.ndarray:
         """Which of the first round's rows it leaves out. None, if too few can be spared."""
         counts = np.bincount(strata[weight > 0], minlength=self.task.strata)
-        most = max(HELD_ROWS // len(counts), LEAST_HELD_OF_STRATUM)
-        quotas = np.minimum(HELD_SHARE * counts, most)
-        typical = np.quantile(quotas[counts > 0], 0.5, method="lower")
+        spare = HELD_SHARE * counts
+        most = min(HELD_ROWS, HELD_VALUES // self.task.slots) // len(counts)
+        quotas = np.minimum(spare, max(most, LEAST_HELD_OF_STRATUM))
+        typical = np.quantile(spare[counts > 0], 0.5, method="lower")
         is_enough = quotas.sum() >= LEAST_HELD_ROWS and typical >= LEAST_HELD_OF_STRATUM
         is_wanted = is_enough and not (self.is_trial or self.plan.settings.probability)
         quotas *= is_wanted * min(1, HELD_SCORES / self.task.outputs / max(quotas.sum(), 1))
