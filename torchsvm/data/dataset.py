@@ -93,9 +93,7 @@ class Dataset(ABC):
         for batch in self.small_blocks(every=-(-len(self) // rows)):
             x: Any = batch.x
             with np.errstate(over="ignore"):  # infinity is far enough
-                if sparse.issparse(x):  # multiplying rows whose columns are in no order is slow
-                    squares = np.add.reduceat(np.append(x.data, 0) ** 2, x.indptr[:-1])
-                elif origin is None:
+                if origin is None:
                     squares = (x * x).sum(1)
                 else:
                     x -= origin.astype(x.dtype)
@@ -132,6 +130,18 @@ class ArrayDataset(Dataset):
 
     def strata_of(self, indices: np.ndarray) -> np.ndarray:
         return self.y[indices]
+
+    def largest_square_distance(self, origin: np.ndarray | None, rows: int) -> float:
+        """Sparse values are read in place: multiplying rows with unsorted columns is slow."""
+        if not self.is_sparse:
+            return super().largest_square_distance(origin, rows)
+        largest, size = 0.0, max(1, CACHED_VALUES * len(self) // max(self.x.nnz, 1))
+        for first in range(0, len(self), size):
+            starts = self.x.indptr[first : first + size + 1]
+            values = np.append(self.x.data[starts[0] : starts[-1]], 0)
+            with np.errstate(over="ignore"):
+                largest = max(largest, np.add.reduceat(values**2, starts[:-1] - starts[0]).max())
+        return float(largest)
 
     def check(self) -> None:
         """Refuse rows that nothing can be learned from."""
