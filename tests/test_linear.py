@@ -164,6 +164,16 @@ def test_unsorted_and_repeated_sparse_entries_count_as_their_sums(rows):
     np.testing.assert_array_equal(halves.indices, x.indices[order])
 
 
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
+def test_a_tiny_c_still_learns(loss):
+    x, y = documents(8000, 5000, 2)
+    rows = np.r_[np.flatnonzero(y == 0)[:2500], np.flatnonzero(y)[:2500]]
+    svc = SVC(kernel="linear", C=1e-3, loss=loss).fit(x[rows], y[rows])
+    expected = (2 * y[rows] - 1) @ x[rows]  # every row is far inside the margin
+    assert np.corrcoef(svc.coef_[0], expected)[0, 1] > 0.99
+    assert log_loss(y[6000:], svc.predict_proba(x[6000:])) < 0.6
+
+
 def test_unscaled_columns_converge():
     x, y = overlapping(5000, 2)
     x = (x * [1e5, 1, 1e-2, 30, 1e3, 1] + [1e6, 0, 0, 0, 0, 50]).astype(np.float32)

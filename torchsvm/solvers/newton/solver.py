@@ -26,14 +26,15 @@ from torchsvm.solvers.solver import Machine, Ranks, Solver, State
 
 GAP_PER_TOL = 0.2  # the default tol then promises an objective within 2% of the optimum
 WORST_OUTPUT = 5  # times that; a few slow outputs of thousands should not hold up the others
-ROUGH = 25  # times that, for a model that only calibrates or starts the next round
+ROUGH = 50  # times that, for a model that only calibrates or starts the next round
 FINE, SPARE_WORK = 0.01, 1e10  # Newton steps close a gap this much further, for a tenth of a second
 DOUBT = 0.1  # of a round's gain; its bound rests on a sample, and errs by less than that
 FINEST = 1e-5  # of the gap that they aim for unasked; float32 sums can show little less
+LEAST_STEPS = 5  # with a tiny C, even zero weights are within the gap, but they tell no rows apart
 MAX_STEPS, MAX_ROUNDS = 2000, 12  # of a descent and a fit; both are many times the usual
 LEAST_EPOCH_STEPS = 32  # so that they outweigh the validating and saving after each epoch
 LINEAR_SAMPLE_ROWS, WHITENED_INPUTS = 1024, 128  # enough to centre and scale; whitening is for SGD
-COMMON_VARIANCE = 4  # times a median entry's column's; tf-idf is quickest at more, counts at less
+COMMON_VARIANCE = 3  # times a median entry's column's; tf-idf is quickest at more, counts at less
 HELD_SHARE, HELD_ROWS = 0.25, 4096  # the most to hold out at first; as many fix a slope within 3%
 LEAST_HELD_ROWS, LEAST_HELD_OF_STRATUM = 1000, 20  # with fewer, calibration needs several trials
 HELD_VALUES = 1 << 17  # of their slots; calibrating on more would show in the time of a fit
@@ -242,8 +243,9 @@ class NewtonSolver(Solver):
             aim = min(aim, max(finer, FINEST))
         standing = descent.assess()
         self._note(standing.objective, standing.gap)
-        if self.gap > aim and descent.steps < MAX_STEPS:
-            descent.advance(standing, aim * standing.objective)
+        is_early = descent.steps < LEAST_STEPS
+        if is_early or (self.gap > aim and descent.steps < MAX_STEPS):
+            descent.advance(standing, standing.objective * (0 if is_early else aim))
             self.point = descent.point
             return False
         self.early = self.early if self.round else self.point
