@@ -53,7 +53,7 @@ class Descent:
     def __init__(self, blocks: list[Block], point: Tensor, preconditioner: Preconditioner) -> None:
         self.blocks, self.point, self.preconditioner = blocks, point, preconditioner
         self.geometry: Geometry = preconditioner.geometry
-        self.ridge, self.steps = blocks[0].terms.ridge, 0
+        self.ridge = blocks[0].terms.ridge
         self.residuals = [block.terms.target - block.scores(point) for block in blocks]
         self.multipliers = [] if self.ridge else list(map(torch.zeros_like, self.residuals))
         self.offset: Tensor | None = None
@@ -66,7 +66,7 @@ class Descent:
         self.bowl_height = torch.full_like(self.rate, -torch.inf)
         self.bowl_slope = torch.zeros_like(self.point)
         self.direction = self.last_step = torch.zeros_like(self.point)
-        self.preconditioner.uses = 0
+        self.steps = self.preconditioner.uses = 0
         self.last_product = torch.full_like(self.rate, torch.inf)
 
     def start_near(self, coefs: list[Tensor]) -> None:

@@ -8,6 +8,7 @@ from torchsvm.tasks import Task
 
 LEAST_ROWS = 1 << 16  # a step on fewer is hardly quicker, and more rounds would follow
 ROWS_PER_WEIGHT = 32  # a model of as many rows hardly overfits them
+AMPLE = 4  # times as many, and a round rarely overshoots
 ROUNDS = 4  # keeping only some rows takes about as many solves, so it must save that much
 BASIS_VALUES = 1 << 26  # of landmark or Fourier features; with more, SGD is many times sooner
 ROW_SHARE, CURVATURE_SHARE, BLOCK_SHARE = 0.5, 0.25, 1 / 16  # of memory_mb
@@ -30,7 +31,7 @@ class Room(NamedTuple):
 
 def room(settings: Settings, task: Task, data: Dataset, size: int, item_bytes: int = 4) -> Room:
     """For `size` landmarks or Fourier features, or with 0 for the inputs themselves."""
-    wanted = max(LEAST_ROWS, settling_rows(task, size or data.num_features))
+    wanted = max(LEAST_ROWS, AMPLE * settling_rows(task, size or data.num_features))
     budget = ROW_SHARE * settings.memory_mb * 2**20
     state = ROW_BYTES + SLOT_TENSORS * task.slots * item_bytes
     with_features = int(budget / (state + row_values(data, size) * item_bytes))

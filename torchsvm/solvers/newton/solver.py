@@ -49,14 +49,16 @@ class NewtonSolver(Solver):
     Attributes:
         rows: Those kept, of which each stands for `factors` rows.
         held: Those that the first round left out, and `early` is where it ended.
+        anchor: Where the last round began. Each output's objective was `surveyed` there.
         bound: The least that each output's objective can be, as far as the last round tells.
     """
 
-    SAVED = ("point", "early", "bound", "surveyed")
+    SAVED = ("point", "early", "anchor", "bound", "surveyed")
     COUNTERS = ("steps", "round", "done", "converged", "loss", "gap")
 
     point: Tensor
     early: Tensor
+    anchor: Tensor
     bound: Tensor
     surveyed: Tensor
     round: int
@@ -174,8 +176,10 @@ class NewtonSolver(Solver):
         self.source = Source(data, self.features, self.stratum_weights)
         self.room = needs.room(plan.settings, self.task, data, plan.size, self.like.element_size())
         self.epoch_steps = max(LEAST_EPOCH_STEPS, -(-len(data) // step_rows(self.source)))
-        self.point = self.early = self.like.new_zeros(self.task.outputs, self.features.size + 1)
-        self.bound = self.surveyed = self.like.new_zeros(self.task.outputs)
+        self.point = self.like.new_zeros(self.task.outputs, self.features.size + 1)
+        self.early = self.anchor = self.point
+        self.bound = self.like.new_zeros(self.task.outputs)
+        self.surveyed = torch.full_like(self.bound, torch.inf)
         self.steps = self.round = 0
         self.loss = self.gap = 1.0
         self.done = self.converged = False
@@ -207,10 +211,16 @@ class NewtonSolver(Solver):
         return (rng.random(len(strata)) < chance[strata]) & (weight > 0)
 
     def _kept_count(self) -> int:
-        """A fit that is still not settled after its second round keeps more rows each time."""
+        """From the third round on, which few fits need, each keeps several times more rows."""
         wanted, with_features, without_features = self.room
         fits = with_features if self.plan.size or self.data.on_disk else without_features
-        return max(1, min(max(wanted, min(wanted << max(self.round - 2, 0), with_features)), fits))
+        return max(
+            1,
+            min(
+                max(wanted, min(wanted * needs.ROUNDS ** max(self.round - 1, 0), with_features)),
+                fits,
+            ),
+        )
 
     def _new_survey(self) -> Survey:
         return Survey(self.source, self.point, self.geometry, self._kept_count(), self.ranks)
@@ -263,15 +273,26 @@ class NewtonSolver(Solver):
         return False
 
     def _conclude(self, survey: Survey) -> bool:
-        """End the fit, or keep the survey's rows and put its tangent for the others' loss."""
+        """End the fit, or keep the survey's rows and put its tangent for the others' loss.
+
+        Tells whether another survey is due instead.
+        """
         pull, losses = self.source.rotated_pull(survey.sums[:, :-1]), survey.sums[:, -1].clone()
         objective = self.point[:, :-1].square().sum(1) / 2 + losses
-        gained, self.surveyed = (self.surveyed - objective).abs(), objective
-        self._note(objective, (objective - self.bound).abs() + DOUBT * gained)
+        gained = self.surveyed - objective
+        self._note(
+            objective,
+            (objective - self.bound).abs() + DOUBT * gained.abs().minimum(objective / DOUBT),
+        )
         self.converged = self.gap <= GAP_PER_TOL * self.plan.settings.tol
         self.done = self.converged or self.round >= MAX_ROUNDS
+        if not self.converged and gained.sum() < 0:  # too few rows were kept to hold the round back
+            self.point = self.anchor if self.done else self.anchor.lerp(self.point, 1 / 2)
+            self.round += 1
+            return not self.done
         if self.done:
             return False
+        self.anchor, self.surveyed = self.point, objective
         self.rows, self.factors = survey.kept()
         descent = self.descent = self._new_descent()
         coefs = list(map(present_coef, descent.blocks, descent.residuals))
