@@ -22,6 +22,7 @@ MOST_RATE = 1000.0  # float32 scores would then fix too few digits of a coeffici
 MOST_DIAGONAL_RATE = 4.0  # without Hessians, a sharper hinge slows the steps more than it saves
 SETTLED = 0.005  # a step that gains under this share of the smoothing's error renews multipliers
 FLAT = 0.5  # of its first slope, at which a line search ends with one more correction
+LEAST_STEPS = 5  # with a tiny C, even zero weights are within the gap, but tell no rows apart
 SEARCHES = 40  # enough to find the margin of a row a million million times the usual size
 STRETCH = 4.0  # the most that a line search multiplies or divides its step by
 
@@ -60,6 +61,10 @@ class Descent:
         self.constant = point.new_zeros(len(point))
         self.rate = point.new_full([len(point)], 1 / self.ridge if self.ridge else FIRST_RATE)
         self.start_afresh()
+
+    @property
+    def is_early(self) -> bool:
+        return self.steps < LEAST_STEPS
 
     def start_afresh(self) -> None:
         """For when the rows' costs have changed."""
@@ -124,7 +129,7 @@ class Descent:
         move = self.direction.clone()
         move[:, -1] -= move[:, :-1] @ self.geometry.mean
         # An output that is well within its aim rests, and so prolongs no line search.
-        steepness = (product + kept * carried) * (standing.gap > allowed / 2)
+        steepness = (product + kept * carried) * ((standing.gap > allowed / 2) | self.is_early)
         length = self._move_along(move, steepness, torch.finfo(move.dtype).eps * standing.objective)
         self.steps += 1
         if not self.ridge:

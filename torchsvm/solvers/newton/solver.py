@@ -30,7 +30,6 @@ ROUGH = 50  # times that, for a model that only calibrates or starts the next ro
 FINE, SPARE_WORK = 0.01, 1e10  # Newton steps close a gap this much further, for a tenth of a second
 DOUBT = 0.1  # of a round's gain; its bound rests on a sample, and errs by less than that
 FINEST = 1e-5  # of the gap that they aim for unasked; float32 sums can show little less
-LEAST_STEPS = 5  # with a tiny C, even zero weights are within the gap, but they tell no rows apart
 MAX_STEPS, MAX_ROUNDS = 2000, 12  # of a descent and a fit; both are many times the usual
 LEAST_EPOCH_STEPS = 32  # so that they outweigh the validating and saving after each epoch
 LINEAR_SAMPLE_ROWS, WHITENED_INPUTS = 1024, 128  # enough to centre and scale; whitening is for SGD
@@ -253,9 +252,8 @@ class NewtonSolver(Solver):
             aim = min(aim, max(finer, FINEST))
         standing = descent.assess()
         self._note(standing.objective, standing.gap)
-        is_early = descent.steps < LEAST_STEPS
-        if is_early or (self.gap > aim and descent.steps < MAX_STEPS):
-            descent.advance(standing, standing.objective * (0 if is_early else aim))
+        if descent.is_early or (self.gap > aim and descent.steps < MAX_STEPS):
+            descent.advance(standing, aim * standing.objective)
             self.point = descent.point
             return False
         self.early = self.early if self.round else self.point
