@@ -133,6 +133,18 @@ class ArrayDataset(Dataset):
     def strata_of(self, indices: np.ndarray) -> np.ndarray:
         return self.y[indices]
 
+    def largest_square_distance(self, origin: np.ndarray | None, rows: int) -> float:
+        """Sparse values are read in place: multiplying rows with unsorted columns is slow."""
+        if not self.is_sparse:
+            return super().largest_square_distance(origin, rows)
+        largest, size = 0.0, max(1, CACHED_VALUES * len(self) // max(self.x.nnz, 1))
+        for first in range(0, len(self), size):
+            starts = self.x.indptr[first : first + size + 1]
+            values = np.append(self.x.data[starts[0] : starts[-1]], 0)
+            with np.errstate(over="ignore"):
+                largest = max(largest, np.add.reduceat(values**2, starts[:-1] - starts[0]).max())
+        return float(largest)
+
     def check(self) -> None:
         """Refuse rows that nothing can be learned from."""
         if self.x.ndim != 2 or self.y.shape != self.x.shape[:1]:

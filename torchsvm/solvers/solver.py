@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -115,6 +116,10 @@ class Solver(ABC):
 
     def held_out(self) -> tuple[SVM, Batch] | None:
         """A model like this one, and rows that it was not trained on, if it has set some aside."""
+        return None
+
+    def early_trial(self) -> tuple[SVM, np.ndarray] | None:
+        """A model that training has passed through, and rows that it had not yet seen by then."""
         return None
 
     @abstractmethod
