@@ -225,12 +225,25 @@ def test_every_form_of_the_model_agrees(case, tmp_path, monkeypatch):
     np.testing.assert_allclose(theirs, shares, **close)
 
 
-def test_more_rows_later_are_refused_and_the_model_stays():
-    x, y = chequers(2000)
-    svc = local().fit(x, y)
-    with pytest.raises(ValueError, match="all rows at once"):
-        svc.partial_fit(x, y)
-    assert svc.score(x, y) > 0.9
+@pytest.mark.parametrize("strategy", ["ovo", "crammer_singer"])
+def test_more_rows_later_teach_what_is_new_and_keep_the_rest(strategy):
+    (x, y), (more, labels), (new, truth) = (chequers(3000, 3, seed) for seed in range(3))
+    svc = local(strategy=strategy).fit(x[x[:, 0] < 5], y[x[:, 0] < 5])
+    known, before = new[:, 0] < 5, svc.predict(new) == truth
+    for rows in np.split(np.arange(3000), [1, 50, 1000, 2000]):
+        svc = pickle.loads(pickle.dumps(svc.partial_fit(more[rows], labels[rows])))
+    after = svc.predict(new) == truth
+    assert after[known].mean() > before[known].mean() - 0.005
+    assert after[~known].mean() > before[~known].mean() + 0.4
+
+
+def test_a_cell_that_is_listed_twice_scores_as_the_sum():
+    x, y = documents(600, 1500, 3)
+    module = local(gamma=1).fit(x, y).module_
+    rows, parts = torch.tensor(x[:50].toarray()), module.expansions()
+    twice = LocalSVM(module, module.router, type(parts).joined([parts, parts]).summed(), 1.0)
+    once = LocalSVM(module, module.router, parts, 1.0)
+    torch.testing.assert_close(twice.column_scores(rows), 2 * once.column_scores(rows))
 
 
 @pytest.fixture

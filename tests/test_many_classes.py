@@ -102,9 +102,9 @@ def test_the_strategy_follows_the_cost(classes, weights, is_exact, memory_mb, ex
 
 def test_a_budget_too_small_for_the_pairs_still_fits():
     x, y = blobs([3] * 200, 20)
-    svc = SVC(memory_mb=4, max_iter=50)
-    with pytest.warns(match="unconverged"):
-        assert svc.fit(x, y).module_.strategy == "ova"
+    svc = SVC(memory_mb=4).fit(x, y)
+    assert svc.module_.strategy == "ova"
+    assert svc.score(x, y) > 0.9
 
 
 def test_votes_and_coupling_in_blocks_are_those_of_a_full_table(monkeypatch):

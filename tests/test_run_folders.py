@@ -328,7 +328,7 @@ def test_a_damaged_checkpoint_is_named(cli, release):
         lambda _, solver: solver.update(coef=solver["coef"][1:]),
         lambda _, solver: solver.update(steps="two"),
         lambda _, solver: solver.pop("bias"),
-        lambda _, solver: solver["descent"].update(scores=torch.zeros(7, 7)),
+        lambda _, solver: solver["begun"][0]["descent"].update(scores=torch.zeros(7, 7)),
         lambda checkpoint, _: checkpoint.pop("state_dict"),
         lambda checkpoint, _: checkpoint.update(optimizer_states=3),
         lambda checkpoint, _: checkpoint.update(optimizer_states=[]),

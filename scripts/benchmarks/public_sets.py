@@ -4,6 +4,7 @@ import gzip
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 FASHION_FOLDER = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 LARGE = {
@@ -30,6 +31,23 @@ def load_fashion(folder=FASHION_FOLDER):
         labels = read(f"{split}-labels-idx1-ubyte.gz", 8)
         arrays += [images.astype(np.float32) / 255, labels.astype(np.int64)]
     return arrays
+
+
+def load_covtype(folder):
+    """All 581,012 rows in random order, with columns scaled to [0, 1], and labels 1 to 7."""
+    files = [Path(folder) / "covtype" / f"{split}.parquet" for split in ("train", "test")]
+    table = pd.concat(map(pd.read_parquet, files))
+    y, x = table.pop("y").to_numpy(), table.to_numpy(np.float32)
+    return np.ascontiguousarray((x - x.min(0)) / np.ptp(x, axis=0)), y
+
+
+def load_flights(folder):
+    """x_train, y_train, x_test, y_test of nycflights13, as the reader encodes them."""
+    from torchsvm.data import read_data, read_training_data
+
+    folder = Path(folder) / "nycflights13"
+    train, _, schema = read_training_data(folder / "train.parquet", target="y")
+    return *train.load()[:2], *read_data(folder / "test.parquet", schema).load()[:2]
 
 
 def load(name, folder, sparse=False):

@@ -124,9 +124,12 @@ class Job:
         """A finished run is no model of data that has changed since. Data that is gone has not."""
         if (checksum := self.folder.saved_metrics().get("rows_checksum")) is None:
             return
+
+        def is_same(rows: Dataset) -> bool:
+            return rows_checksum(rows, most_bytes=CHECKED_BYTES) == checksum
+
         with suppress(DataError):
-            rows = sources.from_files(self.data, self.settings.seed, self.may_fold, False).train
-            if rows_checksum(rows, most_bytes=CHECKED_BYTES) != checksum:
+            if not is_same(self._read(is_same).train):
                 raise ValueError(f"the run in {self.folder.path} has finished, but {DATA_CHANGED}")
 
     def _search_once(self) -> None:
@@ -142,11 +145,10 @@ class Job:
         """Read the data."""
         if self.built.datamodule is not None:
             self.sources = sources.from_datamodule(self.built.datamodule)
+        elif self.config.resume and self.folder.has_own_checkpoint():
+            self.sources = self._read(self.checkpoints.is_of)
         else:
-            progress = self.shows_progress and self.trainer.is_global_zero
-            self.sources = sources.from_files(
-                self.data, self.settings.seed, self.may_fold, progress
-            )
+            self.sources = self._read()
         if self.val_monitor and self.sources.validation is None:
             raise ValueError(f"monitoring {self.val_monitor} needs data.val or data.holdout")
         if self.sources.schema is not None:
@@ -156,6 +158,16 @@ class Job:
         if isinstance(self.settings.class_weight, dict) and not self.is_end_to_end:
             weights = self._weights_by_class(self.settings.class_weight)
             self.settings = replace(self.settings, class_weight=weights)
+
+    def _read(self, is_as_before: Callable[[Dataset], bool] | None = None) -> sources.Sources:
+        options = self.may_fold, self.shows_progress and self.trainer.is_global_zero
+        found = sources.from_files(self.data, self.settings.seed, *options)
+        # Up to release 0.3, `scale: auto` standardised flags with the rest, as `true` does.
+        is_scaled = found.schema and self.data.scale == "auto" and any(found.schema.recipe[-1] != 1)
+        if is_scaled and is_as_before and not is_as_before(found.train):
+            self.data, self.config.data.scale = replace(self.data, scale=True), True
+            return self._read()
+        return found
 
     @cached_property
     def datamodule(self) -> SVMDataModule:

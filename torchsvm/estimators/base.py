@@ -19,6 +19,7 @@ from torchsvm.linalg import scipy_rows
 from torchsvm.model import pickles
 from torchsvm.model.fitted import Model
 from torchsvm.model.model_file import save_model
+from torchsvm.nn.local import LocalSVM
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.settings import Settings
 from torchsvm.tasks import Task
@@ -131,6 +132,8 @@ class Estimator(BaseEstimator):
 
     @property
     def intercept_(self) -> np.ndarray:
+        if isinstance(self.module_, LocalSVM):
+            raise AttributeError("a local model has an intercept for each cell: module_.cell_bias")
         return self._signed(self.module_.bias)
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -167,7 +170,8 @@ class Estimator(BaseEstimator):
 
     def _fit(self, settings: Settings, data: Dataset, task: Task, device: Any, **how: Any) -> Self:
         from torchsvm.training.datamodule import SVMDataModule
-        from torchsvm.training.fitting import fit, memory_of
+        from torchsvm.training.fitting import fit
+        from torchsvm.training.incremental import memory_of
 
         module = fit(settings, SVMDataModule(data, task=task), device, progress=self.verbose, **how)
         return self._adopt(module.model, memory_of(module))

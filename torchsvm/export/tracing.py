@@ -22,7 +22,7 @@ from torchsvm.nn.svm import KernelBasis
 OPSET = 18  # the lowest that torch's exporter writes without converting
 MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 FLOAT32_REACH = 1000  # deviations from 0; beyond, float32 blurs a column such as a timestamp
-CDIST = torch.ops.aten.cdist.default
+CDISTS = torch.ops.aten.cdist.default, torch.ops.aten._cdist_forward.default  # the last under vmap
 _EXPORTING = threading.Lock()  # two at once would each restore the other's silence
 
 
@@ -58,8 +58,8 @@ def trace(model: Model) -> onnx.GraphProto:
         with _silence():
             shapes = [{0: torch.export.Dim.DYNAMIC}]
             program = torch.export.export(module, (example,), dynamic_shapes=shapes)
-            if any(node.target is CDIST for node in program.graph.nodes):
-                program = program.run_decompositions({CDIST: _distances})
+            if any(node.target in CDISTS for node in program.graph.nodes):
+                program = program.run_decompositions(dict.fromkeys(CDISTS, _distances))
             # The full optimiser would take constants near 0 or 1 for exactly that.
             result = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
             assert result is not None

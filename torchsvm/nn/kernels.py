@@ -119,7 +119,7 @@ class GammaKernel(nn.Module):
         self.is_set.fill_(True)
 
     def _gamma_for(self, z: Tensor) -> Tensor:
-        if self.rule is None:
+        if self.rule is None or not z.numel():
             return self.gamma
         by_rule = self.gamma_by_rule(z.shape[-1], z.detach().var(correction=0))
         return self.gamma * torch.where(self.is_set, 1.0, by_rule)

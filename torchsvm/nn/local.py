@@ -37,6 +37,22 @@ class Expansions(NamedTuple):
     def joined(cls, parts: list[Self]) -> Self:
         return parts[0] if len(parts) == 1 else cls(*map(torch.cat, zip(*parts, strict=True)))
 
+    def summed(self) -> Self:
+        """With one entry for each cell, where several had the same number."""
+        cells, place = self.cells.unique(return_inverse=True)
+        of_vector, of_term = (place.repeat_interleave(counts) for counts in self.sizes.T)
+        sizes, bias = (
+            values.new_zeros(len(cells), values.shape[1]).index_add_(0, place, values)
+            for values in (self.sizes, self.bias)
+        )
+        before, after = (counts[:, 0].cumsum(0) - counts[:, 0] for counts in (self.sizes, sizes))
+        vectors = of_vector.argsort(stable=True)
+        moved = vectors.argsort()[self.terms[:, 0] + before.repeat_interleave(self.sizes[:, 1])]
+        terms = torch.stack([moved - after[of_term], self.terms[:, 1]], 1).int()
+        order = (of_term * bias.shape[1] + terms[:, 1]).argsort(stable=True)
+        parts = self.vectors.index_select(0, vectors), terms[order], self.coef[order]
+        return type(self)(cells, sizes, bias, *parts)
+
     def to(self, device: torch.device | str) -> Self:
         return type(self)(*(values.to(device) for values in self))
 

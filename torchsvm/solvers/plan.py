@@ -106,9 +106,9 @@ def make_plan(
         task = task.from_fields(task.planned(settings, None, False).fields() | choices["task"])
         own = {name: choices[name] for name in _STORED if name in choices}
         dtype = getattr(torch, choices["dtype"])
-        _check_features(
-            replace(settings, features=own["features"], n_components=None), kernel, feed
-        )
+        if feed != "one pass":  # any model can learn more rows
+            began_as = replace(settings, features=own["features"], n_components=None)
+            _check_features(began_as, kernel, feed)
         return Plan(settings, feed, task, weights, kernel.to(dtype), dtype=dtype, **own)
 
     _check_features(settings, kernel, feed)
@@ -222,8 +222,10 @@ def _check_size(plan: Plan, data: Dataset) -> None:
     if plan.features == "exact":
         needed = needs.least_bytes(data, task)
     elif plan.features == "local":
-        biases = 4 * task.outputs * len(data) // plan.cell_rows
-        needed = biases + fixed_bytes(task, data, "nystrom", plan.size) * bool(plan.size)
+        biases = 8 * task.outputs * len(data) // plan.cell_rows  # the solver's and the model's
+        share = min(1, sizing.LARGEST_CELL * plan.cell_rows / len(data))
+        needed = biases + needs.usual_bytes(data, task, share)
+        needed += fixed_bytes(task, data, "nystrom", plan.size) * bool(plan.size)
     else:
         needed = fixed_bytes(task, data, plan.features, plan.size)
     if needed / 2**20 > max(budget, SMALL_MEGABYTES):

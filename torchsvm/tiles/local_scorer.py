@@ -46,3 +46,8 @@ class LocalScorer(Scorer):
 
 def scorer_of(model: SVM) -> Scorer:
     return LocalScorer(model) if isinstance(model, LocalSVM) else Scorer(model)
+
+
+def scores_of(model: SVM, x: Any) -> Tensor:
+    scorer = scorer_of(model)
+    return torch.cat([scorer(chunk) for chunk in chunks(x, scorer.chunk_rows)])

@@ -63,7 +63,7 @@ def held_out_scores(model: Model, solver: Solver, data: Dataset) -> Unseen | Non
     rng, size = np.random.default_rng(0), max(1, CALIBRATION_SCORES // model.task.outputs)
     picked = stratified_sample(rows, max(KEPT_VALUES // model.task.slots, 4 * rows.num_strata), rng)
     rng.shuffle(picked)
-    x, y, weight = (values[picked] for values in held[1])
+    x, y, weight = (np.ones(len(picked)) if part is None else part[picked] for part in held[1])
     runs = (slice(first, first + size) for first in range(0, len(y), size))
     parts = (twin.unseen(twin.scores(x[run]), y[run], weight[run]) for run in runs)
     first = next(parts)  # only its rows keep the scores of all outputs

@@ -80,6 +80,11 @@ class Checkpoints(Callback):
         """Release 0.2 wrote none."""
         return CHECKSUM in torch.load(self.path, "cpu", weights_only=True, mmap=True)
 
+    def is_of(self, rows: Dataset) -> bool:
+        """Whether the saved checkpoint is known to be of these rows."""
+        saved = AtomicCheckpointIO().load_checkpoint(self.path, weights_only=True)
+        return bool(saved.get(ROWS) == rows_checksum(rows))
+
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[ROWS] = self.rows() if trainer.is_global_zero else None
 

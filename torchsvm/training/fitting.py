@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from torchsvm.data.hashing import last_row_hashes
 from torchsvm.settings import Settings
 from torchsvm.solvers import State
 from torchsvm.solvers.plan import Feed
@@ -48,15 +47,3 @@ def fit(
     with library_trainer(runner, progress) as trainer:
         trainer.fit(module, datamodule=data)
     return module
-
-
-def memory_of(module: SVMModule) -> State:
-    """What `learn_more` needs besides the model, as tensors and plain values."""
-    solver, unseen = module.solver, module.unseen.recent().state_dict()
-    learned = torch.from_numpy(last_row_hashes(module.data))
-    return {
-        "plan": solver.outcome.choices(),
-        "solver": solver.memory(),
-        "unseen": unseen,
-        "learned": learned,
-    }

@@ -1,6 +1,7 @@
 """Learning from more rows, after those of an earlier fit are gone."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,13 +9,18 @@ from scipy import sparse
 from torch import Tensor
 
 from torchsvm.data import ArrayDataset, Dataset
-from torchsvm.data.hashing import REMEMBERED_ROWS, row_hashes
+from torchsvm.data.hashing import REMEMBERED_ROWS, last_row_hashes, row_hashes
+from torchsvm.linalg import full_precision
 from torchsvm.model.fitted import Model
+from torchsvm.nn.local import LocalSVM
 from torchsvm.settings import Settings
 from torchsvm.solvers import State
+from torchsvm.solvers.local.correction import corrected
+from torchsvm.solvers.plan import Plan, make_plan
 from torchsvm.tasks.unseen import Unseen
 from torchsvm.training.datamodule import SVMDataModule
-from torchsvm.training.fitting import Device, fit, memory_of
+from torchsvm.training.fitting import Device, fit
+from torchsvm.training.module import SVMModule
 
 
 def learn_more(
@@ -31,22 +37,37 @@ def learn_more(
         unseen = Unseen.from_state(memory["unseen"]).then(unseen)
     kernel = getattr(model.svm.basis, "kernel", "linear")  # with its gamma already fixed
     own, start = replace(settings, kernel=kernel), memory["solver"]
-    if model.support is None:
-        rows = SVMDataModule(data, task=model.task)
-        choices = memory["plan"] | {"method": "sgd"}  # only it learns in one pass
-        module = fit(
-            own, rows, device, feed="one pass", start=start, choices=choices, is_trial=True
-        )
-        if start["spread"]:  # the scores grow as the model learns
-            unseen = unseen.scaled(module.solver.memory()["spread"] / start["spread"])
+    choices = memory["plan"] | {"method": "sgd"}  # only it learns in one pass
+    if isinstance(model.svm, LocalSVM):
+        plan = make_plan(own, model.task, data, feed="one pass", choices=choices)
+        with torch.no_grad(), full_precision(model.svm.bias.device):
+            svm, seen = corrected(plan, model.svm, start["seen"], data)
+        new, state = replace(model, svm=svm), {"seen": seen}
     else:
-        rows = SVMDataModule(_after_support(model, start, data), task=model.task)
-        module = fit(own, rows, device, is_trial=True)
-    module.unseen, new = unseen.recent(), module.model
-    new.calibration = new.task.calibrate(module.unseen, module.solver.plan.is_weighted)
-    new.about["settings"] = settings.plain()
+        if model.support is None:
+            rows = SVMDataModule(data, task=model.task)
+            how: dict[str, Any] = {"feed": "one pass", "start": start, "choices": choices}
+        else:
+            rows, how = SVMDataModule(_after_support(model, start, data), task=model.task), {}
+        module = fit(own, rows, device, is_trial=True, **how)
+        new, plan, state = module.model, module.solver.outcome, module.solver.memory()
+        if start.get("spread"):  # the scores grow as the model learns
+            unseen = unseen.scaled(state["spread"] / start["spread"])
+    new.calibration = new.task.calibrate(unseen.recent(), plan.is_weighted)
+    new.about = new.about | {"settings": settings.plain()}
     learned = torch.cat([learned, torch.from_numpy(hashes[new_rows])])
-    return new, memory_of(module) | {"learned": learned[-REMEMBERED_ROWS:].clone()}
+    return new, _memory(plan, state, unseen, learned[-REMEMBERED_ROWS:].clone())
+
+
+def memory_of(module: SVMModule) -> State:
+    """What `learn_more` needs besides the model, as tensors and plain values."""
+    solver, learned = module.solver, torch.from_numpy(last_row_hashes(module.data))
+    return _memory(solver.outcome, solver.memory(), module.unseen, learned)
+
+
+def _memory(plan: Plan, solver: State, unseen: Unseen, learned: Tensor) -> State:
+    recent = unseen.recent().state_dict()
+    return {"plan": plan.choices(), "solver": solver, "unseen": recent, "learned": learned}
 
 
 def _after_support(model: Model, memory: State, data: Dataset) -> Dataset:

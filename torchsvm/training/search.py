@@ -124,7 +124,8 @@ def _beyond_the_edge(
             near = [
                 one for one in candidates if getattr(one, name) == own and _is_near(one, leader)
             ]
-            return [Candidate(**{"gamma": None} | one.params | {name: value}) for one in near]
+            changed: dict[str, Any] = {name: value}
+            return [replace(one, hits=[], weight=0.0, **changed) for one in near]
     return []
 
 

@@ -104,10 +104,10 @@ def _with_notes(
 
 def _fit_dense(store: Store, rows: np.ndarray | None, scale: Scale, schema: Schema) -> FittedSchema:
     stats = ColumnStatistics(store, rows, {})
-    scale = _needs_scaling(stats, slice(None), has_one_hot=False) if scale == "auto" else scale
-    shift, divisor = _scaling(stats, scale)
-    if scale or shift.any():
-        divisors = tuple(divisor.tolist()) if scale else ()
+    is_scaled = _scaled_columns(stats, scale, slice(None), has_one_hot=False)
+    shift, divisor = _scaling(stats, is_scaled)
+    if is_scaled.any() or shift.any():
+        divisors = tuple(divisor.tolist()) if is_scaled.any() else ()
         schema = replace(schema, shift=tuple(shift.tolist()), scale=divisors)
     schema = _with_notes(schema, stats.extremes, stats.origin, store.first_index)
     encode = replace(schema, shift=tuple(shift - stats.origin)).features
@@ -124,8 +124,7 @@ def _fit_table(store: Store, rows: np.ndarray | None, scale: Scale, schema: Sche
     columns = [KINDS[c.kind].fit(c, stats.summary(slot)) for slot, c in enumerate(columns)]
     slots = [slot for slot, column in enumerate(columns) if column.width]
     numbers = [slot for slot in slots if slot not in words]
-    scale = _needs_scaling(stats, numbers, numbers != slots) if scale == "auto" else scale
-    shift, divisor = _scaling(stats, scale)
+    shift, divisor = _scaling(stats, _scaled_columns(stats, scale, numbers, numbers != slots))
     for slot in numbers:
         columns[slot] = replace(columns[slot], shift=float(shift[slot]), scale=float(divisor[slot]))
         if slot in stats.extremes:
@@ -163,6 +162,15 @@ def _fit_table(store: Store, rows: np.ndarray | None, scale: Scale, schema: Sche
     return FittedSchema(schema, encode, _pooled_variance(stats, numbers, shift, divisor, shares))
 
 
+def _scaled_columns(
+    stats: ColumnStatistics, scale: Scale, slots: list[int] | slice, has_one_hot: bool
+) -> np.ndarray:
+    if scale != "auto":
+        return np.full(len(stats.mean), scale)
+    # Standardised, a rare flag would put its rows far from all others. It cost up to 4 points.
+    return ~stats.is_flag & _needs_scaling(stats, slots, has_one_hot)
+
+
 def _needs_scaling(stats: ColumnStatistics, slots: list[int] | slice, has_one_hot: bool) -> bool:
     """Whether columns that vary span much less than the range of all of them together."""
     low, high = (stats.low + stats.origin)[slots], (stats.high + stats.origin)[slots]
@@ -176,15 +184,14 @@ def _needs_scaling(stats: ColumnStatistics, slots: list[int] | slice, has_one_ho
     return bool(is_short.mean() > _EDGE_SHARE * may_be_image)
 
 
-def _scaling(stats: ColumnStatistics, scale: bool) -> tuple[np.ndarray, np.ndarray]:
+def _scaling(stats: ColumnStatistics, is_scaled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """What to subtract from each column, and what to divide it by."""
     mean, deviation = stats.mean + stats.origin, np.sqrt(stats.variance)
-    if scale:
-        return mean, np.where(deviation > 0, deviation, 1)
     # Unscaled features are float32 too. A shift keeps their detail, and changes no distance.
     rounding = np.spacing(np.abs(mean).astype(np.float32))
     is_blurred = (deviation > 0) & (rounding > _MOST_ROUNDING * deviation)
-    return np.where(is_blurred, stats.low + stats.origin, 0), np.ones_like(mean)
+    shift = np.where(is_blurred, stats.low + stats.origin, 0)
+    return np.where(is_scaled, mean, shift), np.where(is_scaled & (deviation > 0), deviation, 1)
 
 
 def _pooled_variance(

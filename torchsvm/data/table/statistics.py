@@ -134,6 +134,13 @@ class ColumnStatistics:
         spread = np.maximum(squares - total * self.mean, 0) / self._rows
         self.variance = np.where(self.low < self.high, spread, 0.0)
 
+    @property
+    def is_flag(self) -> np.ndarray:
+        """Which columns hold only 0 and 1. No other values in that range vary as much."""
+        mean, present = self.mean + self.origin, 1 - self._missing / self._rows
+        is_unit = (self.low + self.origin == 0) & (self.high + self.origin == 1)
+        return is_unit & np.isclose(self.variance, present * mean * (1 - mean), 1e-6, 0)
+
     def summary(self, slot: int) -> ColumnSummary:
         mean = float(self.mean[slot] + self.origin[slot])
         counts = self._counts[slot].tolist() if slot in self._counts else []

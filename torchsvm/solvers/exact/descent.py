@@ -41,6 +41,10 @@ SIZED_ROWS = 32  # tell the size of kernel values within a factor of two
 FEW_ROWS = 300  # in a class; a quarter of them makes a model much like the final one
 COMPARED_ROWS = 64  # the same in both passes, so that their noise cancels
 STEP_WORK = 3e6  # a step's fixed cost, in kernel values
+LOCAL_OPTIMA = (
+    "the kernel is far from positive definite on these rows, so training converged to one of many "
+    "local optima: a smaller gamma usually does better"
+)
 
 
 @dataclass(frozen=True)

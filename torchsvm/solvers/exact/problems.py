@@ -58,9 +58,8 @@ class Duals:
         """``(problems, rows)``: how far a row's scores may move before it crosses a margin."""
         slope = self.target - bias - self.scores
         if self.sums_to_zero:  # margins are between a row's own class and each rival
-            slope = (slope - (slope * self.target).sum(1, keepdim=True)).masked_fill_(
-                self.target > 0, torch.inf
-            )
+            own = self.upper > 0
+            slope = (slope - (slope * own).sum(1, keepdim=True)).masked_fill_(own, torch.inf)
         return slope.abs_().masked_fill_(self.upper == self.lower, torch.inf).amin(1)
 
     def is_free(self) -> Tensor:

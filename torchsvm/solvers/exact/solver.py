@@ -17,7 +17,7 @@ from torchsvm.nn.kernels import traits_of
 from torchsvm.nn.svm import SVM, KernelBasis, as_centres
 from torchsvm.solvers.exact import needs, small
 from torchsvm.solvers.exact.dealing import Deal
-from torchsvm.solvers.exact.descent import Controls
+from torchsvm.solvers.exact.descent import LOCAL_OPTIMA, Controls
 from torchsvm.solvers.exact.open_stack import (
     CHECKED_ROWS,
     OpenStack,
@@ -105,12 +105,7 @@ class ExactSolver(Solver):
 
     @property
     def caveat(self) -> str | None:
-        if not self.has_local_optima:
-            return None
-        return (
-            "the kernel is far from positive definite on these rows, so training converged to "
-            "one of many local optima: a smaller gamma usually does better"
-        )
+        return LOCAL_OPTIMA if self.has_local_optima else None
 
     def batches(self) -> Iterator[Tensor]:
         """Positions in the open pass. They depend on the present scores."""
@@ -212,8 +207,8 @@ class ExactSolver(Solver):
                 getattr(self, name).copy_(values)
         self.steps = self.finished = self.unsettled = 0
         self.has_local_optima = False
-        self.held_out = torch.zeros_like(self.strata, dtype=torch.bool)
-        self.held_out[order] = self._places_in_strata() % HELD_OUT_EVERY == 1  # never an only row
+        self.joins_late = torch.zeros_like(self.strata, dtype=torch.bool)
+        self.joins_late[order] = self._places_in_strata() % HELD_OUT_EVERY == 1  # never an only row
         self._cut_stacks(self._limits())
         self._deal(range(len(self.stacks)), {})
 
@@ -261,7 +256,7 @@ class ExactSolver(Solver):
         if self._held is None:
             return None
         if self.open is None:
-            held_out = None if self.is_trial else self.held_out
+            held_out = None if self.is_trial else self.joins_late
             options = self.task.slots, self.rows, self.tolerance, held_out
             part, left = solve_small(self.stack, *options)
             if len(left):

@@ -117,13 +117,12 @@ class DealtRows:
         size = max(1, min(size, int(MOST_BLOCK_BYTES * len(data) / (data.nbytes + 1))))
         held = []
         with writing_to(self.folder):
-            self.file = tempfile.SpooledTemporaryFile(int(block_bytes), dir=self.folder)  # noqa: SIM115
+            self.file = tempfile.SpooledTemporaryFile(int(block_bytes), dir=str(self.folder))  # noqa: SIM115
             for first in range(0, len(data), size * ranks.size):
                 mine = self._numbers(first + size * ranks.rank, size)
                 for rank, members in enumerate(ranks.gathered(cells.members(data.take(mine).x))):
-                    held.append(
-                        self._deal(self._numbers(first + size * rank, size), *members, ranks)
-                    )
+                    numbers = self._numbers(first + size * rank, size)
+                    held.append(self._deal(numbers, members[0], members[1], ranks))
             self.file.flush()
         self.held, self.held_cells = map(np.concatenate, zip(*held, strict=True))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,12 +39,14 @@ class Solved(NamedTuple):
     has_local_optima: bool
 
 
-def solve_cells(plan: Plan, rows: CellRows, stack_rows: int, like: Tensor) -> Solved:
-    """`like` holds each stratum's weight."""
+def solve_cells(
+    plan: Plan, rows: CellRows, stack_rows: int, like: Tensor, given: Tensor | None = None
+) -> Solved:
+    """`like` holds each stratum's weight. The result adds to any `given` scores of the rows."""
     task, settings, (x, targets, weight) = plan.task, plan.settings, rows.batch
     numbers, places = np.unique(rows.cells, return_inverse=True)
     cell, y = (torch.from_numpy(values).to(like.device) for values in (places, targets))
-    cost = settings.C * like[y] * tensor_like(weight, like)
+    cost = settings.C * like[y] * (1 if weight is None else tensor_like(weight, like))
     order = torch.from_numpy(np.random.default_rng(settings.seed).permutation(len(y))).to(cell)
     order = order[cost[order] > 0]
     members = order[cell[order].argsort(stable=True)].split(
@@ -52,21 +55,21 @@ def solve_cells(plan: Plan, rows: CellRows, stack_rows: int, like: Tensor) -> So
     bias = like.new_zeros(len(numbers), task.outputs)
     places_of = torch.arange(bias.numel(), device=like.device).view_as(bias)
     pending = [
-        _unsettled(make(), own_places, bias, settings.fit_intercept)
+        _unsettled(_after(make(), given), own_places, bias, settings.fit_intercept)
         for own, own_places in zip(members, places_of, strict=True)
         if len(own)
         for make in task.dual_problems(y, cost, own, StackLimits(stack_rows, math.inf))
     ]
     terms = [(cell[:0], cell[:0], like[:0])]
-    unsettled, has_local_optima, embedded = 0, False, None
+    unsettled, has_local_optima, prepared = 0, False, None
     # Ranking rows that all lie on one side is left to the model of the whole space.
     controls = Controls(
         settings.fit_intercept, settings.tol, None, settings.seed, STEP_WORK, ranks_finely=False
     )
     for stack in _stacked([one for one in pending if one is not None], stack_rows):
-        embedded = embedded or _embedded(plan, x, like)
+        tiles, embedded = prepared = prepared or _embedded(plan, x, like)
         zero = torch.zeros_like(stack.duals.coef[..., :1])
-        descent = DualDescent(stack.duals, zero, *embedded, stack.rows, controls)
+        descent = DualDescent(stack.duals, zero, tiles, embedded, stack.rows, controls)
         while not (descent.done or descent.is_exhausted):
             descent.step(descent.choose_batch())
         unsettled += len(descent.unfinished)
@@ -84,6 +87,14 @@ def solve_cells(plan: Plan, rows: CellRows, stack_rows: int, like: Tensor) -> So
 def _embedded(plan: Plan, x: Any, like: Tensor) -> Any:
     rows = TrainingRows(plan, plan.kernel, x, like)
     return rows.exact if rows.is_rounded else rows.fastest
+
+
+def _after(stack: DualStack, given: Tensor | None) -> DualStack:
+    if given is None:
+        return stack
+    outputs = torch.arange(given.shape[1], device=given.device)[stack.outputs]
+    scores = given[stack.rows[:, None], outputs.view(len(stack.rows), -1, 1)]
+    return replace(stack, target=stack.target - scores * stack.is_real)
 
 
 def _unsettled(stack: DualStack, places: Tensor, bias: Tensor, has_bias: bool) -> Problems | None:

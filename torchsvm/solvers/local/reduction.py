@@ -5,11 +5,12 @@ In a small cell the kernel hardly varies, so a dozen vectors can often stand for
 
 import copy
 import math
+from typing import Any
 
 import torch
 from torch import nn
 
-from torchsvm.linalg import scipy_rows, tensor_like
+from torchsvm.linalg import chunks, scipy_rows, tensor_like
 from torchsvm.nn.local import Expansions
 from torchsvm.nn.svm import KernelBasis, as_centres
 from torchsvm.solvers.exact.splitting import damped_inverse
@@ -50,22 +51,29 @@ def _reduced(cell: Expansions, kernel: nn.Module, tolerance: float, share: float
     vector_bytes = (size - len(cell.coef) * term_bytes) / count + len(outputs) * term_bytes
     most = min(size * min(share, 1 / LEAST_SAVING) / vector_bytes, count - CHECKED_VECTORS)
     tried = [few for few in TRIED_VECTORS if few <= most]
-    if not tried and share >= 1:
+    allowed = min(count, math.ceil(share * size / vector_bytes))
+    is_cut = share < 1 and allowed >= TRIED_VECTORS[0]  # fewer would leave nothing of the cell
+    if not (tried or is_cut):
         return cell
     basis = KernelBasis(kernel, cell.vectors.double())
     tiles, centres = basis_tiles(basis, cell.coef.new_zeros((), dtype=torch.float64))
-    coef = tiles.origin.new_zeros(len(outputs), count)
-    coef[column, cell.terms[:, 0]] = cell.coef.double()
+    places, shape = torch.stack([column, cell.terms[:, 0]]), (len(outputs), count)
+    coef = torch.sparse_coo_tensor(places, cell.coef.double(), shape, check_invariants=False)
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu").numpy()
     rows = tiles.embed(basis.rows())[order]
     checked = rows[-CHECKED_VECTORS:]
-    wanted = tiles.expand(coef, centres, checked)
+
+    def scores(some: Any) -> torch.Tensor:
+        pieces = chunks(some, TRIED_VECTORS[-1])
+        return torch.cat([coef @ tiles.tile(centres, piece) for piece in pieces], 1)
+
+    wanted = scores(checked)
 
     def projected(few: int) -> tuple[Expansions, float]:
         kept = tiles.as_centres(rows[:few])
         gram = tiles.tile(kept, rows[:few])
         inverse = damped_inverse(gram[None], RIDGE * gram.abs().max().view(1, 1, 1) + 1e-300)[0][0]
-        weights = tiles.expand(coef, centres, rows[:few]) @ inverse
+        weights = scores(rows[:few]) @ inverse
         error = (tiles.expand(weights, kept, checked) - wanted).square().mean(1).max().sqrt()
         rounding = torch.finfo(cell.coef.dtype).eps * gram.abs().max() * weights.norm(dim=1).max()
         vectors = as_centres(basis.rows()[order[:few]], gram).to(cell.coef.dtype)
@@ -78,4 +86,4 @@ def _reduced(cell: Expansions, kernel: nn.Module, tolerance: float, share: float
     for shorter, error in map(projected, tried):
         if error <= tolerance:
             return shorter
-    return cell if share >= 1 else projected(min(count, math.ceil(share * size / vector_bytes)))[0]
+    return projected(allowed)[0] if is_cut else cell

@@ -1,4 +1,4 @@
-"""How many rows a cell needs, and which features tell cells apart."""
+"""How many rows a cell and a batch of cells take, and which features tell cells apart."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ import torch
 
 from torchsvm.data import Dataset
 from torchsvm.linalg import product
+from torchsvm.settings import Settings
+from torchsvm.solvers.exact.needs import usual_bytes
+from torchsvm.tasks import Task
 from torchsvm.tiles.origin import mean_without_outliers
 
 # The more directions the rows spread in, the more of a cell lies near its border. These sizes kept
@@ -19,6 +22,9 @@ LARGEST_CELL = 3  # times the usual one's own rows, copies included
 MOST_COLUMNS = 1024  # that routing looks at; sparse rows are filled in for it
 SAMPLE_ROWS, QUERIES, NEIGHBOURS = 8192, 256, 16  # give the dimension within about 5%
 SAMPLE_VALUES = 1 << 21
+BATCH_VALUES, LEAST_ROW_VALUES = 1 << 23, 64  # larger batches run no faster
+SPARSE_BATCH_ROWS = 6000  # sparse rows get a Gram matrix across all of a batch's cells
+BATCH_SHARE = 0.5  # of the memory; the model and the dealt rows need the rest
 
 
 def sampled(data: Dataset, count: int, seed: int = 0) -> np.ndarray:
@@ -57,6 +63,14 @@ def cell_rows(data: Dataset, needed: int, exact_share: float) -> int:
     return int(
         min(max(min(ample, exact_share * len(data) / LARGEST_CELL), LEAST_CELL_ROWS), len(data))
     )
+
+
+def batch_rows(settings: Settings, task: Task, data: Dataset) -> int:
+    """Of the cells that are solved side by side."""
+    affordable = BATCH_SHARE * settings.memory_mb * 2**20 * len(data) / usual_bytes(data, task)
+    most = BATCH_VALUES // max(data.num_features, LEAST_ROW_VALUES)
+    most = SPARSE_BATCH_ROWS if data.is_sparse else most
+    return settings.batch_size or max(1, int(min(affordable, most)))
 
 
 def _dimension(data: Dataset) -> float:

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from torchsvm.data import ArrayDataset, Batch, Dataset
 from torchsvm.data.sampling import Without, standing_for, stratified_sample
-from torchsvm.linalg import chunks, tensor_like
+from torchsvm.linalg import tensor_like
 from torchsvm.nn.local import Expansions, LocalSVM
 from torchsvm.nn.router import Router
 from torchsvm.nn.svm import SVM, KernelBasis
-from torchsvm.solvers.exact import needs
+from torchsvm.solvers.exact.descent import LOCAL_OPTIMA
 from torchsvm.solvers.fixed import FIXED_SOLVERS
-from torchsvm.solvers.local import weighing
+from torchsvm.solvers.local import sizing, weighing
 from torchsvm.solvers.local.batches import DealtRows, Schedule, is_held_out, schedule
 from torchsvm.solvers.local.cell_problems import Solved, solve_cells
 from torchsvm.solvers.local.partition import Partition, partition
@@ -26,13 +26,10 @@ from torchsvm.solvers.local.reduction import reduced, size_in_bytes
 from torchsvm.solvers.plan import Plan
 from torchsvm.solvers.sgd.setup import batch_rows
 from torchsvm.solvers.solver import Machine, Ranks, Solver, State
-from torchsvm.tiles.local_scorer import scorer_of
+from torchsvm.tiles.local_scorer import scores_of
 
 # A first model of the whole space, which takes a fraction of a second.
 SCOUT_LANDMARKS, SCOUT_ROWS, SCOUT_STEPS = 256, 20_000, 128
-BATCH_VALUES, LEAST_ROW_VALUES = 1 << 23, 64  # larger batches run no faster
-SPARSE_BATCH_ROWS = 6000  # sparse rows get a Gram matrix across all of a batch's cells
-BATCH_SHARE = 0.5  # of the memory; the model and the dealt rows need the rest
 SMALL_MODEL_BYTES = 1 << 26  # shortening a smaller one would cost more time than it saves
 MODEL_SHARE, LEAST_MODEL_BYTES = 0.25, 1 << 28  # of the memory; saving makes two more copies
 REDUCTION_ERROR = 0.25  # of the tolerance
@@ -62,10 +59,7 @@ class LocalSolver(Solver):
         self.probe: list[Expansions] = []
         self.parts: list[Expansions] = []
         self.held: tuple[Tensor, Tensor] | None = None  # row numbers and cells
-        width = max(data.num_features, LEAST_ROW_VALUES)
-        affordable = BATCH_SHARE * self.budget * len(data) / needs.usual_bytes(data, self.task)
-        most = SPARSE_BATCH_ROWS if data.is_sparse else BATCH_VALUES // width
-        self.batch_rows = plan.settings.batch_size or max(1, int(min(affordable, most)))
+        self.batch_rows = sizing.batch_rows(plan.settings, self.task, data)
         self.cells = partition(data, plan.cell_rows, seed, self.like.cpu())
         self.schedule = schedule(data, self.cells, self.batch_rows, seed)
         self.whole = self._scout() if plan.size else None
@@ -77,8 +71,8 @@ class LocalSolver(Solver):
 
     @property
     def outcome(self) -> Plan:
-        if self.whole is not None and self.share == 0:
-            reason = " (local models did no better on held-out rows)"
+        if self.whole is not None and not self.parts:
+            reason = " (local models did no better on held-out rows)" * (self.share == 0)
             return replace(self.whole.plan, reason=reason)
         return replace(self.plan, size=0 if self.whole is None else self.whole.plan.size)
 
@@ -93,7 +87,9 @@ class LocalSolver(Solver):
                 f"the local models were cut to {self._kept_share:.0%} of their size to fit "
                 "memory_mb, which can cost accuracy: raise it"
             )
-        return self.plan.caveat if self.share else None
+        if not self.share:
+            return None if self.whole is None else self.whole.caveat
+        return LOCAL_OPTIMA if self.has_local_optima else self.plan.caveat
 
     def batches(self) -> Iterator[Any]:
         """The numbers of batches of cells, or the batches of the whole space's solver."""
@@ -134,7 +130,9 @@ class LocalSolver(Solver):
         return self._whole_svm() if self.whole is None else self.whole.trial(data)
 
     def memory(self) -> State:
-        return self.whole.memory() if self.whole is not None and self.share == 0 else {}
+        if self.whole is not None and not self.parts:
+            return self.whole.memory()
+        return {"seen": torch.from_numpy(self.cells.rows * len(self.data) / self.cells.rows.sum())}
 
     def state_dict(self) -> State:
         state = {name: getattr(self, name) for name in self.COUNTERS}
@@ -211,10 +209,11 @@ class LocalSolver(Solver):
     def _solved(self, dealt: DealtRows, batch: int, share: float) -> Solved | None:
         if not len((rows := dealt.read(batch)).cells):
             return None
-        part, *rest = solve_cells(self.plan, rows, 2 * self.batch_rows, self.stratum_weights)
+        solved = solve_cells(self.plan, rows, 2 * self.batch_rows, self.stratum_weights)
+        part = solved.expansions
         if share < 1 or self._foreseen([part]) > SMALL_MODEL_BYTES:
             part = reduced(part, self.kernel, REDUCTION_ERROR * self.plan.settings.tol, share)
-        return Solved(part.to("cpu") if self.ranks.size > 1 else part, *rest)
+        return solved._replace(expansions=part.to("cpu") if self.ranks.size > 1 else part)
 
     def _weigh(self) -> None:
         """Settle the cells' share, or else set out to train the whole space's model in full."""
@@ -222,7 +221,7 @@ class LocalSolver(Solver):
         if self.whole is None or not (self.probe and len(y)):
             self.share = 1.0
             return
-        whole, local = (_scores(self._blend(parts, 1.0), x) for parts in ([], self.probe))
+        whole, local = (scores_of(self._blend(parts, 1.0), x) for parts in ([], self.probe))
         targets = torch.from_numpy(y).to(self.like.device)
         rows = whole, local, targets, self.stratum_weights[targets] * tensor_like(weight, whole)
         if self.is_scout and not self.ranks.from_first(weighing.is_far_behind(self.task, *rows)):
@@ -265,7 +264,7 @@ class LocalSolver(Solver):
 
     def _blend(self, parts: list[Expansions], share: float) -> SVM:
         whole = self._whole_svm()
-        return LocalSVM(whole, self.cells.router, *_as_one(parts), share) if parts else whole
+        return LocalSVM(whole, self.cells.router, _as_one(parts)[0], share) if parts else whole
 
 
 def blank_svm(plan: Plan, width: int, like: Tensor) -> SVM:
@@ -281,8 +280,3 @@ def _as_one(parts: list[Expansions]) -> list[Expansions]:
     """Joins them in place, so that the model and the solver share their vectors."""
     parts[:] = [Expansions.joined(parts)] if parts else []
     return parts
-
-
-def _scores(svm: SVM, x: Any) -> Tensor:
-    scorer = scorer_of(svm)
-    return torch.cat([scorer(chunk) for chunk in chunks(x, scorer.chunk_rows)])
