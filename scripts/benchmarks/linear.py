@@ -12,7 +12,7 @@ from sklearn.svm import LinearSVC
 
 from torchsvm import SVC
 
-REPEATS = 7  # of a timing on text, whose median is reported
+REPEATS = 15  # of a timing on text, whose median is reported
 WIDTHS = 0.1, 0.01, 0.001  # of the reference's smoothing; the last is within 0.05% of the hinge
 WORDS = 2000
 
@@ -95,10 +95,9 @@ def text(arguments):
         train, test = (pd.read_csv(folder / f"{split}.csv.gz") for split in ("train", "test"))
         x, x_test = words.fit_transform(train["text"]), words.transform(test["text"])
         models = SVC(kernel="linear", strategy="ova", loss="squared_hinge"), LinearSVC()
-        ours, theirs = (
-            np.median([timed(model.fit, x, train["label"].to_numpy())[1] for _ in range(REPEATS)])
-            for model in models
-        )
+        y = train["label"].to_numpy()
+        times = [[timed(model.fit, x, y)[1] for model in models] for _ in range(REPEATS)]
+        ours, theirs = np.median(times, 0)
         accuracy = " / ".join(f"{model.score(x_test, test['label']):.2%}" for model in models)
         loss = log_loss(test["label"], models[0].predict_proba(x_test))
         ratios.append(theirs / ours)

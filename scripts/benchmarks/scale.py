@@ -1,16 +1,18 @@
-"""Streamed training on the generated task: memory, a race from text files, and kill -9.
+"""Streamed training on the generated task: memory, two ranks, a race from text, and kill -9.
 
-It writes about 16 GB under --scratch. A time covers a whole process unless its line says not.
+It writes about 25 GB under --scratch. A time covers a whole process unless its line says not.
 """
 
 import contextlib
 import io
 import json
+import os
 import random
 import shutil
 import subprocess
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -55,7 +57,8 @@ def fit(scratch, train, *options):
     metrics = json.loads((run / "metrics.json").read_text())
     print(
         f"torchsvm {train.name} {' '.join(map(str, options))}: {accuracy:.2f}% in {seconds:.1f} s "
-        f"({metrics['fit_seconds']:.1f} s training, {metrics['steps']} steps), {memory:.0f} MB",
+        f"({metrics['fit_seconds']:.1f} s training, {metrics['steps']} steps), {memory:.0f} MB; "
+        f"{next(run.glob('*.safetensors')).stat().st_size / 2**20:.0f} MB of {metrics['model']}",
         flush=True,
     )
 
@@ -73,9 +76,6 @@ def score(predict, scratch):
 
 def memory(arguments):
     scratch = arguments.scratch
-    x, y = next(read_csv(generated(scratch, arguments.rows, "csv"), 50_000))
-    model = estimator("intelex", {}).fit(x, y)
-    print(f"exact SVC on {len(y):,} rows: {score(model.predict, scratch):.2f}%", flush=True)
     for rows in (arguments.rows, 10 * arguments.rows):
         train = generated(scratch, rows, "npy")
         fit(scratch, train)
@@ -83,6 +83,13 @@ def memory(arguments):
             start(scratch, "predict", scratch / "run", train / "part-00000-x.npy")
         )
         print(f"  predict on one part: {seconds:.1f} s, {peak:.0f} MB", flush=True)
+
+
+def ranks(arguments):
+    train = generated(arguments.scratch, arguments.rows, "npy")
+    with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        for count in (1, 2):
+            fit(arguments.scratch, train, "--trainer.devices", count)
 
 
 def sklearn_pipeline(name, scratch, train):
@@ -105,7 +112,9 @@ def sklearn_pipeline(name, scratch, train):
 def race(arguments):
     scratch = arguments.scratch
     train = generated(scratch, arguments.rows, "csv")
-    generated(scratch, TEST_ROWS, "csv", 1)
+    x, y = next(read_csv(train, 50_000))
+    model = estimator("intelex", {}).fit(x, y)
+    print(f"exact SVC on {len(y):,} rows: {score(model.predict, scratch):.2f}%", flush=True)
     for name in ("Nystroem", "RBFSampler"):
         accuracy, seconds = in_own_process(sklearn_pipeline, name, scratch, train)
         print(
@@ -113,7 +122,7 @@ def race(arguments):
             flush=True,
         )
     fit(scratch, train)
-    fit(scratch, train, "--model.max_iter", 32)
+    fit(scratch, train, "--model.features", "nystrom")
     join_for_vowpal_wabbit(scratch, arguments.rows)
     for _ in range(3):
         vowpal_wabbit(scratch)
@@ -160,16 +169,16 @@ def kill(arguments):
 
     scratch = arguments.scratch
     train = generated(scratch, arguments.rows // 10, "npy")
-    options = ["--data.train", train, "--data.holdout", 0, "--model.n_components", 256]
-    options += ["--model.tol", 1e-6, "--model.max_iter", 6000, "--checkpoint_seconds", 0.05]
+    options = ["--data.train", train, "--data.holdout", 0, "--checkpoint_seconds", 0.2]
+    options += ["--model.batch_size", 10_000]  # so that there are steps for every kill to fall in
     whole, cut, rng = scratch / "whole", scratch / "cut", random.Random(0)
     shutil.rmtree(cut, ignore_errors=True)
     watched(start(scratch, "fit", "--out", whole, "--overwrite", *options))
-    importing = timed(start(scratch, "fit", "--help").wait)[1]
-    steps = []
+    first_step = "--out", scratch / "run", "--overwrite", "--trainer.max_steps", 1
+    starting, steps = watched(start(scratch, "fit", *first_step, *options))[0], []
     for _ in range(arguments.kills):
         process = start(scratch, "fit", "--out", cut, "--resume", *options)
-        time.sleep(importing + rng.uniform(-0.5, 1.2))
+        time.sleep(starting + rng.uniform(-2, 0))
         process.kill()
         process.wait()
         checkpoint = cut / "checkpoint.ckpt"
@@ -183,7 +192,7 @@ def kill(arguments):
     print("files left:", *sorted(path.name for path in cut.iterdir()))
 
 
-TASKS = {task.__name__: task for task in (memory, race, kill)}
+TASKS = {task.__name__: task for task in (memory, ranks, race, kill)}
 
 
 def add_options(parser):

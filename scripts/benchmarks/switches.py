@@ -48,7 +48,7 @@ def compare(name, rows, options, before, after):
     with before:
         model = SVC(**options)
         print(f"{name:13} exact  {judged(model, *rows)}", flush=True)
-    needed = usual_bytes(model.training_rows(*rows[:2])[0], model.classifier_.task) / 2**20
+    needed = usual_bytes(model.training_rows(*rows[:2], None)[0], model.classifier_.task) / 2**20
     with after:
         print(f"{name:13} rows   {judged(SVC(**options), *rows)}", flush=True)
     print(f"{name:13} memory {judged(SVC(**options, memory_mb=0.99 * needed), *rows)}", flush=True)

@@ -14,7 +14,9 @@ def row_hashes(x: Any) -> np.ndarray:
     """An int64 for each dense or sparse row. Sums of integers are exact in any order."""
     if isinstance(x, np.ndarray):
         return (_bits(x) * _factors(np.arange(x.shape[1]))).sum(1)
-    sums = np.r_[0, (_bits(x.data) * _factors(x.indices)).cumsum()]
+    is_narrow = x.shape[1] < x.nnz
+    factors = _factors(np.arange(x.shape[1])).take(x.indices) if is_narrow else _factors(x.indices)
+    sums = np.r_[0, np.multiply(factors, _bits(x.data), out=factors).cumsum(out=factors)]
     return np.diff(sums[x.indptr])
 
 

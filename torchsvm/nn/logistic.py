@@ -15,6 +15,7 @@ OUTLYING = 10  # times the scores' ninth decile; a score beyond says nothing mor
 DOUBT = 0.25
 KEPT_LEADS = 4096  # enough to fix a slope within a few percent
 MANY_PAIRS = KEPT_LEADS // 4  # with fewer leads for each, a pair's own fit would be noise
+LEAST_LEADS = 8  # fewer may lie close together by chance, and would give their pair a huge slope
 KEPT_RIVALS = 16  # of a row's nearest, and as many that stand for the rest
 NEWTON_STEPS, SETTLED = 30, 1e-3  # the latter in units of the summed log loss
 
@@ -73,7 +74,9 @@ def fit_pairs(
     rivals = max(1.0, (is_known.sum() / count) * classes / 2)
     slope, of_centre, of_prior = _fit_shared(base, features, target, mass / rivals)
     at_centre = of_centre * centre + (1 + of_prior) * prior
-    deviation = np.sqrt(mean_by_pair(score**2)).clip(1e-12)
+    is_few = np.bincount(pair, minlength=count) < LEAST_LEADS
+    least = np.sqrt(np.average(score**2, weights=mass)) * is_few
+    deviation = np.sqrt(mean_by_pair(score**2)).clip(least + 1e-12)
     slopes = np.full(count, slope)
     if count > 1:
         base = against_zero(slope * score + at_centre[pair])[0]

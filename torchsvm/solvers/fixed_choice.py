@@ -8,16 +8,18 @@ from torchsvm.tasks import Task
 # Multiply-adds in a Gram matrix. Up to here, 20,000 narrow rows, support vectors take a second.
 GRAM_WORK = 8e9
 LEAST_ENTRY_WORK, SPARSE_ENTRY_WORK = 20, 2000  # what an entry costs however few values it sums
+SPARSE_WEIGHT_ENTRIES = 30  # of that matrix, which take as long as training one weight does
 MAX_JOINT_ROWS = 20_000  # a joint loss has only SGD to turn to, so it stays exact for longer
 KEPT_PER_RARE_ROW = 8  # rows of the commonest stratum lie near the margin in about that proportion
 RARE_SHARE = 0.02  # of the rows; SGD's batches then hold too few to steer by
 
 
 def prefers_weights(settings: Settings, task: Task, data: Dataset) -> bool:
-    """Whether a linear kernel is better trained without support vectors."""
+    """Whether a linear kernel is better trained without support vectors, as `task` would be."""
     if task.is_joint:
         return len(data) > MAX_JOINT_ROWS
-    if not data.is_sparse and len(data) <= data.num_features:  # the Gram matrix is the smaller one
+    weights = data.num_features * task.outputs * SPARSE_WEIGHT_ENTRIES
+    if len(data) ** 2 <= (weights if data.is_sparse else data.num_features**2):
         return False
     entry = SPARSE_ENTRY_WORK if data.is_sparse else max(data.num_features, LEAST_ENTRY_WORK)
     return len(data) ** 2 * entry > GRAM_WORK

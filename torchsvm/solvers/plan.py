@@ -178,14 +178,19 @@ def _features(
     has_few_rows = len(data) < (settings.n_components or LEAST_LANDMARK_ROWS)
     if streamed and traits.form == "gaussian" and has_few_rows:
         return "fourier", " (too few rows to draw landmarks from)"
-    if streamed or settings.n_components or (is_linear and prefers_weights(settings, task, data)):
+    if streamed or settings.n_components:
         return "linear" if is_linear else "nystrom", ""
-    other, limit = "linear" if is_linear else "local", MAX_EXACT_ROWS
+    other, limit, needed = "local", MAX_EXACT_ROWS, needs.usual_bytes(data, task) / 2**20
+    if is_linear:
+        other, fixed = "linear", task.planned(settings, data.num_features, False)
+        if fixed_bytes(fixed, data, other, 0) / 2**20 > max(needed, settings.memory_mb):
+            return "exact", ""
+        if prefers_weights(settings, fixed, data):
+            return other, ""
     if traits.falls_with_distance and len(data) > MAX_EXACT_CELLS * sizing.LEAST_CELL_ROWS:
         limit = min(limit, MAX_EXACT_CELLS * cell_rows())
     if len(data) > limit:
         return other, f" (more than {limit:,} rows)"
-    needed = needs.usual_bytes(data, task) / 2**20
     if needed > settings.memory_mb:
         return other, f" (the exact expansion would need {needed:,.0f} MB)"
     return "exact", ""
@@ -224,8 +229,8 @@ def _check_size(plan: Plan, data: Dataset) -> None:
     elif plan.features == "local":
         biases = 8 * task.outputs * len(data) // plan.cell_rows  # the solver's and the model's
         share = min(1, sizing.LARGEST_CELL * plan.cell_rows / len(data))
-        needed = biases + needs.usual_bytes(data, task, share)
-        needed += fixed_bytes(task, data, "nystrom", plan.size) * bool(plan.size)
+        whole = fixed_bytes(task, data, "nystrom", plan.size) * bool(plan.size)
+        needed = biases + max(needs.usual_bytes(data, task, share), whole)
     else:
         needed = fixed_bytes(task, data, plan.features, plan.size)
     if needed / 2**20 > max(budget, SMALL_MEGABYTES):

@@ -243,7 +243,7 @@ class Descent:
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(1)
+    return torch.linalg.vecdot(a, b)
 
 
 def _squares(values: Tensor) -> Tensor:
