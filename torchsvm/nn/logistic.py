@@ -189,10 +189,14 @@ def _fit(
         return by_group.T.reshape(groups, *values.shape[:-1])
 
     def evaluate(coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        logits = base + np.einsum("fcr,rf->cr", features, coef[group])
-        logits -= _log_sum_exp(logits)
+        logits = np.einsum("fcr,fr->cr", features, coef.T.take(group, 1))
+        logits += base
+        logits -= logits.max(0)
+        shares = np.exp(logits)
+        totals = shares.sum(0)
+        losses = np.log(totals) - np.einsum("cr,cr->r", target, logits)
         penalty = np.square(coef / deviation).sum(1) / 2
-        return penalty - sums((target * logits).sum(0)), np.exp(logits)
+        return penalty + sums(losses), np.divide(shares, totals, out=shares)
 
     coef = np.zeros((groups, len(features)))
     mass = mass / _dispersion(np.exp(base - _log_sum_exp(base)), target, mass)
