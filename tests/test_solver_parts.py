@@ -36,6 +36,7 @@ from torchsvm.solvers.exact.batch_step import momentum_step
 from torchsvm.solvers.exact.problems import Duals
 from torchsvm.solvers.exact.splitting import damped_inverse, splitting_step
 from torchsvm.solvers.plan import make_plan
+from torchsvm.solvers.sgd import setup
 from torchsvm.solvers.sgd.transfer import ResidentDataset
 from torchsvm.tasks import Classification
 from torchsvm.tasks.task import StackLimits
@@ -314,3 +315,14 @@ def test_tf32_is_off_inside_and_restored():
         assert flags.fp32_precision == "tf32"
     finally:
         flags.fp32_precision = before
+
+
+def test_landmarks_of_many_rows_are_the_same_every_time():
+    rows = torch.randn(20_000, 28)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        first, *others = (setup._cluster(rows, 16) for _ in range(4))
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(first, other) for other in others)

@@ -86,7 +86,7 @@ def memory(arguments):
 
 
 def ranks(arguments):
-    train = generated(arguments.scratch, arguments.rows, "npy")
+    train = generated(arguments.scratch, 10 * arguments.rows, "npy")
     with patch.dict(os.environ, OMP_NUM_THREADS="1"):
         for count in (1, 2):
             fit(arguments.scratch, train, "--trainer.devices", count)
@@ -164,24 +164,29 @@ def vowpal_wabbit(scratch):
     print(f"Vowpal Wabbit: {accuracy:.2f}% in {seconds:.1f} s", flush=True)
 
 
+def stamp(path):
+    return path.exists() and path.stat().st_mtime_ns
+
+
 def kill(arguments):
     import torch
 
     scratch = arguments.scratch
     train = generated(scratch, arguments.rows // 10, "npy")
-    options = ["--data.train", train, "--data.holdout", 0, "--checkpoint_seconds", 0.2]
+    options = ["--data.train", train, "--data.holdout", 0, "--checkpoint_seconds", 0.05]
     options += ["--model.batch_size", 10_000]  # so that there are steps for every kill to fall in
     whole, cut, rng = scratch / "whole", scratch / "cut", random.Random(0)
     shutil.rmtree(cut, ignore_errors=True)
     watched(start(scratch, "fit", "--out", whole, "--overwrite", *options))
-    first_step = "--out", scratch / "run", "--overwrite", "--trainer.max_steps", 1
-    starting, steps = watched(start(scratch, "fit", *first_step, *options))[0], []
+    checkpoint, steps = cut / "checkpoint.ckpt", []
     for _ in range(arguments.kills):
+        before = stamp(checkpoint)
         process = start(scratch, "fit", "--out", cut, "--resume", *options)
-        time.sleep(starting + rng.uniform(-2, 0))
+        while stamp(checkpoint) == before and process.poll() is None:
+            time.sleep(0.01)
+        time.sleep(rng.uniform(0, 0.6))
         process.kill()
         process.wait()
-        checkpoint = cut / "checkpoint.ckpt"
         steps.append(
             torch.load(checkpoint, weights_only=True)["global_step"] if checkpoint.exists() else 0
         )
@@ -202,7 +207,7 @@ def add_options(parser):
         "--rows",
         type=int,
         default=5_000_000,
-        help="in the race; memory also takes ten times as many, and kill takes a tenth",
+        help="in the race; ranks takes ten times as many, memory both, and kill a tenth",
     )
     parser.add_argument("--kills", type=int, default=20)
 

@@ -30,6 +30,8 @@ from torchsvm.tiles.local_scorer import scores_of
 
 # A first model of the whole space, which takes a fraction of a second.
 SCOUT_LANDMARKS, SCOUT_ROWS, SCOUT_STEPS = 256, 20_000, 128
+# After these steps that model is nearly at its best, so it stops if the cells then take this share.
+EARLY_STEPS, DECISIVE_SHARE = 64, 0.95
 SMALL_MODEL_BYTES = 1 << 26  # shortening a smaller one would cost more time than it saves
 MODEL_SHARE, LEAST_MODEL_BYTES = 0.25, 1 << 28  # of the memory; saving makes two more copies
 REDUCTION_ERROR = 0.25  # of the tolerance
@@ -111,6 +113,8 @@ class LocalSolver(Solver):
         if self._trains_whole:
             assert self.whole is not None
             self.whole.step(batch)
+            if self.whole.steps == EARLY_STEPS and not self.whole.done:
+                self._weigh()
         else:
             self._solve(batch.tolist())
         if self.share < 0 and self.solved == self.schedule.probes and not self._trains_whole:
@@ -167,7 +171,7 @@ class LocalSolver(Solver):
 
     @property
     def _trains_whole(self) -> bool:
-        return self.whole is not None and not (self.is_scout or self.whole.done)
+        return self.share < 0 and self.whole is not None and not (self.is_scout or self.whole.done)
 
     @cached_property
     def _dealt(self) -> DealtRows:
@@ -216,7 +220,7 @@ class LocalSolver(Solver):
         return solved._replace(expansions=part.to("cpu") if self.ranks.size > 1 else part)
 
     def _weigh(self) -> None:
-        """Settle the cells' share, or else set out to train the whole space's model in full."""
+        """Settle the cells' share, unless the whole space's model deserves more training."""
         x, y, weight = self._held_rows()
         if self.whole is None or not (self.probe and len(y)):
             self.share = 1.0
@@ -228,7 +232,9 @@ class LocalSolver(Solver):
             self.is_scout, self.whole = False, self._full_solver()
         else:
             are_costly = self.schedule.chance.mean() < 1 / 2
-            self.share = self.ranks.from_first(weighing.best_share(self.task, *rows, are_costly))
+            share = self.ranks.from_first(weighing.best_share(self.task, *rows, are_costly))
+            if not self._trains_whole or share >= DECISIVE_SHARE:
+                self.share = share
 
     def _held_rows(self) -> Batch:
         assert self.held is not None

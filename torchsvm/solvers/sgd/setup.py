@@ -102,7 +102,11 @@ def _cluster(rows: Tensor, count: int) -> Tensor:
     for _ in range(CLUSTERING_ROUNDS):
         halves, parts = centres.square().sum(1) / 2, rows.split(CLUSTERED_ROWS)
         nearest = torch.cat([product(x, centres).sub_(halves).max(1)[1] for x in parts])
-        sums = torch.zeros_like(centres).index_put_((nearest,), rows, accumulate=True)
+        sums = torch.zeros_like(centres)
+        if rows.is_cpu:  # each of the two sums in a fixed order on only one kind of device
+            sums.index_add_(0, nearest, rows)
+        else:
+            sums.index_put_((nearest,), rows, accumulate=True)
         members = nearest.bincount(minlength=count)[:, None]
         centres = torch.where(members > 0, sums / members.clamp_min(1), centres)
     return centres + origin
