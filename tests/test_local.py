@@ -90,6 +90,7 @@ def test_cells_that_do_not_help_are_never_trained(monkeypatch):
     x = rng.normal(size=(20_000, 3)).astype(np.float32)
     y = x[:, 0] + rng.normal(size=len(x)) > 0
     monkeypatch.setattr(batches, "HELD_ROWS", (1200, 1200))
+    monkeypatch.setattr(solver.weighing, "LEAST_GAIN", 0.01)  # a ninth of the rows show no less
     svc = local(gamma=0.3, C=300).fit(x, y)
     assert not isinstance(svc.module_, LocalSVM)
     assert "did no better" in svc.classifier_.about["model"]
@@ -168,7 +169,7 @@ def test_a_model_past_its_limit_is_cut_and_says_so(monkeypatch):
     x, y = chequers(6000, noise=0.3)
     monkeypatch.setattr(solver, "MODEL_SHARE", 0)
     monkeypatch.setattr(solver, "LEAST_MODEL_BYTES", 40_000)
-    with pytest.warns(ConvergenceWarning, match="cut to"):
+    with pytest.warns(ConvergenceWarning, match="room for"):
         module = local(gamma=10).fit(x, y).module_
     assert module.vectors.nbytes + module.terms.nbytes + module.cell_coef.nbytes < 50_000
 

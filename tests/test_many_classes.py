@@ -61,7 +61,7 @@ def test_small_pairs_reach_the_descents_objective(options, monkeypatch):
     x, y = blobs(UNEQUAL)
     weight, power, found = np.arange(len(y)) % 3, 1 + ("loss" in options), []
     for many in (0, np.inf):
-        monkeypatch.setattr(exact, "MANY_PROBLEMS", many)
+        monkeypatch.setattr(small, "MANY_PROBLEMS", many)
         found.append(objective(SVC(tol=1e-3, **options).fit(x, y, weight), x, y, 1, power, weight))
     assert found[0] == pytest.approx(found[1], rel=1e-3)
 
@@ -97,7 +97,12 @@ def test_probabilities_are_nearly_those_that_new_rows_would_give(sizes):
     ],
 )
 def test_the_strategy_follows_the_cost(classes, weights, is_exact, memory_mb, expected):
-    assert choose_strategy(Settings(memory_mb=memory_mb), classes, weights, is_exact) == expected
+    settings = Settings(kernel="linear", memory_mb=memory_mb)
+    assert choose_strategy(settings, classes, weights, is_exact) == expected
+
+
+def test_landmarks_keep_pairs_only_while_steps_on_all_of_them_are_cheap():
+    assert [choose_strategy(Settings(), count, 2048, False) for count in (32, 33)] == ["ovo", "ova"]
 
 
 def test_a_budget_too_small_for_the_pairs_still_fits():

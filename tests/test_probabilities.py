@@ -15,6 +15,7 @@ from torch import nn
 
 import torchsvm
 from torchsvm import SVC
+from torchsvm.nn import logistic
 from torchsvm.settings import Settings
 from torchsvm.solvers import fixed_choice
 from torchsvm.training.fitting import fit
@@ -194,3 +195,13 @@ def test_epochs_of_partial_fit_do_not_make_it_too_sure(options, layout):
     for _ in range(5):
         svc.partial_fit(x[:300], y[:300])
     assert log_loss(y[300:], svc.predict_proba(x[300:])) < 1.1 * first
+
+
+def test_a_pair_with_a_single_kept_lead_takes_the_shared_slope():
+    rng, labels = np.random.default_rng(0), np.arange(2600) % 26
+    leads = rng.normal(4, 1.5, (2600, 25)) + 3 * (labels[:, None] > 20)
+    leads[:1300] -= 3.5
+    for seed in range(5):
+        rows = np.random.default_rng(seed).permutation(2600)
+        slopes, _ = logistic.fit_pairs(leads[rows], labels[rows], np.ones(2600), np.ones(26))
+        assert slopes.max() < 10 * np.median(slopes)

@@ -116,3 +116,15 @@ def test_a_stopped_run_never_goes_on_with_rows_that_now_scale_differently(
     with pytest.raises(SystemExit):
         main(["fit", "--out", "stopped/exact", "--resume"])
     assert "start again with --overwrite" in capsys.readouterr().err
+
+
+def test_a_stopped_run_keeps_its_standardised_flags(tmp_path, monkeypatch):
+    work_in_a_copy(STORED / "release-0.3.0", tmp_path, monkeypatch)
+    limitless = "--trainer.max_steps -1"
+    main(f"fit --config stopped/flags/config.yaml --out new {limitless}".split())
+    for _ in range(2):  # the second finds it finished
+        main(f"fit --out stopped/flags --resume {limitless}".split())
+    old, new = (torchsvm.load(run).classifier_ for run in ("stopped/flags", "new"))
+    assert old.about["converged"]
+    assert old.schema.inputs[1].scale == pytest.approx(0.4, abs=0.05)
+    assert (new.schema.inputs[1].shift, new.schema.inputs[1].scale) == (0, 1)

@@ -148,3 +148,13 @@ def test_memory_is_flat_in_the_number_of_rows(save):
 def test_importing_the_package_loads_no_heavy_library():
     code = "import sys, torchsvm.data; print({'torch', 'pyarrow', 'sklearn'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(("scale", "is_scaled"), [("auto", [1, 0, 0, 1]), (True, [1, 1, 1, 1])])
+def test_flags_are_standardised_only_on_request(tmp_path, scale, is_scaled):
+    rows = [
+        f"{100 * i},{i % 2},{'' if i == 3 else int(i < 2)},{i % 3 / 2},{i % 2}" for i in range(9)
+    ]
+    (tmp_path / "rows.csv").write_text("\n".join(["size,flag,gappy,share,y", *rows]))
+    schema = read_training_data(tmp_path / "rows.csv", scale=scale, numeric="size")[2]
+    assert [column.scale != 1 for column in schema.inputs] == list(map(bool, is_scaled))

@@ -78,8 +78,9 @@ class LocalSVM(SVM):
         self.cell_coef = nn.Parameter(parts.coef.clone())
         self.cell_bias = nn.Parameter(parts.bias.clone())
         self.register_buffer("share", self.bias.new_tensor(share))
-        for name in ("cells", "sizes", "vectors", "terms"):
+        for name in ("cells", "sizes", "vectors"):
             self.register_buffer(name, getattr(parts, name))
+        self.register_buffer("terms", parts.terms.T.contiguous().T)  # `summed` reads its columns
         places = parts.cells.new_full((len(router.centres),), -1)
         places[parts.cells] = torch.arange(len(parts.cells), device=places.device)
         self.register_buffer("places", places, persistent=False)
@@ -121,7 +122,7 @@ class LocalSVM(SVM):
 
     def blended(self, whole: Tensor, local: Tensor, places: Tensor) -> Tensor:
         share = (self.share * (places >= 0))[:, None]
-        return (1 - share) * whole + share * (local + self.cell_bias[places.clamp_min(0)])
+        return whole.lerp(local + self.cell_bias.index_select(0, places.clamp_min(0)), share)
 
     def basis_of(self, place: int, vectors: Rows) -> KernelBasis:
         """`vectors` are the `vector_rows`."""
@@ -133,7 +134,7 @@ class LocalSVM(SVM):
         if not values.numel():
             return values.new_zeros(values.shape[1], len(self.bias))
         span = self._span(place, 1)
-        vector, output = self.terms[span].T.contiguous()
+        vector, output = (column.contiguous() for column in self.terms[span].T)
         every = torch.arange(len(self.bias), dtype=output.dtype, device=output.device)
         starts = torch.searchsorted(output, every, out_int32=True)
         return nn.functional.embedding_bag(

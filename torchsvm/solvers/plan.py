@@ -205,8 +205,7 @@ def _components(plan: Plan, data: Dataset) -> int:
 
 def _with_cells(plan: Plan, data: Dataset, needed_rows: int) -> Plan:
     settings, task, size = plan.settings, plan.task, _components(plan, data)
-    exact_share = settings.memory_mb * 2**20 / needs.usual_bytes(data, task)
-    rows = sizing.cell_rows(data, needed_rows, exact_share)
+    rows = sizing.cell_rows(settings, task, data, needed_rows)
     task = task.planned(settings, math.ceil(len(data) / rows), True)  # each cell has a bias
     if not settings.n_components:
         size = min(size, MAX_BLENDED_WEIGHTS // task.outputs) * (
@@ -228,9 +227,8 @@ def _check_size(plan: Plan, data: Dataset) -> None:
         needed = needs.least_bytes(data, task)
     elif plan.features == "local":
         biases = 8 * task.outputs * len(data) // plan.cell_rows  # the solver's and the model's
-        share = min(1, sizing.LARGEST_CELL * plan.cell_rows / len(data))
         whole = fixed_bytes(task, data, "nystrom", plan.size) * bool(plan.size)
-        needed = biases + max(needs.usual_bytes(data, task, share), whole)
+        needed = biases + max(sizing.cell_bytes(task, data, plan.cell_rows), whole)
     else:
         needed = fixed_bytes(task, data, plan.features, plan.size)
     if needed / 2**20 > max(budget, SMALL_MEGABYTES):

@@ -7,7 +7,7 @@ from torchsvm.settings import Settings
 
 PAIR_BYTES = 192  # a pair's bias, calibration and entries in the tables that voting reads
 # With this many weights, as on text, a class can be cut off from all the others about as well as
-# from each. Landmarks and a network's features are fewer.
+# from each. So it can with any number of a kernel's features. A network's features are fewer.
 WIDE = 4096
 MAX_PAIRED_WEIGHTS = 1 << 20  # of a wide model; every step touches them all
 MAX_SUMMED_WEIGHTS = 1 << 24  # the same, if only predicting touches them
@@ -23,7 +23,8 @@ def choose_strategy(
         return settings.strategy
     pairs, weights = math.comb(classes, 2), weights or 0
     most_weights = MAX_SUMMED_WEIGHTS if shares_rows else MAX_PAIRED_WEIGHTS
-    if weights > WIDE and pairs * weights > most_weights:
+    is_wide = weights > WIDE or not (shares_rows or settings.kernel == "linear")
+    if is_wide and pairs * weights > most_weights:
         return "ova"
     # Summing support vectors takes two copies of the weights. Steps take six, and a batch's scores.
     values = 2 * weights if shares_rows else 6 * weights + 1024

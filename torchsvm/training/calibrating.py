@@ -17,6 +17,7 @@ from torchsvm.tasks.unseen import Unseen
 KEPT_VALUES = 1 << 17  # of the solver's own scores; more would show in the time of a fit
 SCORED_ROWS = 768  # for all their outputs, which costs a prediction
 LEAST_SCORED_ROWS = 256  # with so many outputs that it affords fewer, they would tell little
+HELD_SCORES = 1 << 22  # at a time; scoring makes several copies
 SCORED_MODEL_BYTES = 1 << 24  # preparing a larger model for that would show in time and memory
 TRIAL_BYTES = 1 << 28  # a trial's rows are held in memory
 ALIGNED_ROWS = 2048  # they fix a median and a deviation within a few percent
@@ -60,15 +61,17 @@ def held_out_scores(model: Model, solver: Solver, data: Dataset) -> Unseen | Non
     if (held := solver.held_out()) is None or not len(held[1].y):
         return None
     twin, rows = Model(model.task, held[0]), ArrayDataset(held[1].x, held[1].y, data.num_strata)
-    rng, size = np.random.default_rng(0), max(1, CALIBRATION_SCORES // model.task.outputs)
-    picked = stratified_sample(rows, max(KEPT_VALUES // model.task.slots, 4 * rows.num_strata), rng)
+    rng, size = np.random.default_rng(0), max(1, HELD_SCORES // model.task.outputs)
+    wanted = max(KEPT_VALUES // model.task.slots, min(4 * rows.num_strata, BRIEF.rows))
+    picked = stratified_sample(rows, wanted, rng)
     rng.shuffle(picked)
     x, y, weight = (np.ones(len(picked)) if part is None else part[picked] for part in held[1])
     runs = (slice(first, first + size) for first in range(0, len(y), size))
     parts = (twin.unseen(twin.scores(x[run]), y[run], weight[run]) for run in runs)
     first = next(parts)  # only its rows keep the scores of all outputs
     values = np.concatenate([first.values, *(part.values for part in parts)])
-    return Unseen(values, y, weight, data.total_weights, first.scores, slice(len(first.y)))
+    scores = first.scores if size >= LEAST_SCORED_ROWS else None
+    return Unseen(values, y, weight, data.total_weights, scores, slice(len(first.y)))
 
 
 def trial_scores(model: Model, solver: Solver, data: Dataset, effort: Effort) -> Unseen:

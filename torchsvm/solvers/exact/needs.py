@@ -5,12 +5,12 @@ from torchsvm.tasks import Task
 from torchsvm.tasks.strategy_choice import PAIR_BYTES
 
 
-def usual_bytes(data: Dataset, task: Task, share: float = 1.0) -> int:
+def usual_bytes(data: Dataset, task: Task, share: float = 1.0, slot_bytes: int = 18) -> int:
     """For a `share` of the rows: their copies (embedded, in a pass, in the model) and state."""
     rows = data.nbytes if data.is_sparse else 4 * len(data) * data.num_features
     # Some 20 working tensors span all slots at once only where the outputs form one problem.
     # Otherwise a slot has its coefficient, its score, its unseen score, and its place in the model.
-    state = 18 * task.slots + 140 if task.problems == task.outputs else 80 * task.slots
+    state = slot_bytes * task.slots + 140 if task.problems == task.outputs else 80 * task.slots
     return int(share * ((3 + data.on_disk) * rows + len(data) * state)) + PAIR_BYTES * task.problems
 
 

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from torchsvm.solvers.exact.descent import STEP_WORK, Controls, DualDescent
 from torchsvm.solvers.exact.problems import Duals, positions, take
-from torchsvm.solvers.exact.small import SmallProblems
+from torchsvm.solvers.exact.small import SMALL_TOLERANCE, SmallProblems
 from torchsvm.solvers.exact.training_rows import TrainingRows
 from torchsvm.solvers.solver import State
 from torchsvm.tasks.task import DualStack
 
 CHECKED_ROWS = 64  # they give a typical error within a tenth
-# Shares of the tolerance. That is a typical violation, but a small problem's worst is measured.
-SMALL_TOLERANCE, HELD_OUT_TOLERANCE = 0.5, 3.0
+HELD_OUT_TOLERANCE = 3.0  # times the tolerance, for the worst violation of a model that calibrates
 
 
 class Solution(NamedTuple):
@@ -69,13 +68,8 @@ def solve_small(
 
     The rows that are `held_out` join late, so that their scores until then are unseen ones.
     """
-    (tiles, embedded), numbers, unseen = rows.exact, stack.rows, None
-    problems = SmallProblems(
-        Duals.of(stack, stack.target, stack.target),
-        tiles,
-        embedded.index_select(0, numbers.flatten()).unflatten(0, numbers.shape),
-        rows.diagonal.take(numbers),
-    )
+    numbers, unseen = stack.rows, None
+    problems = SmallProblems.of(Duals.of(stack, stack.target, stack.target), rows, numbers)
     if held_out is not None:
         is_late = held_out.take(numbers)
         bias, _ = problems.settle(HELD_OUT_TOLERANCE * tolerance, is_late)

@@ -5,16 +5,21 @@ with the largest violation, and that of the partner with which it gains the most
 2005). A round needs two lines of each Gram matrix, and a problem about a round per support vector.
 """
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
 from torchsvm.solvers.exact.problems import Duals
+from torchsvm.solvers.exact.training_rows import TrainingRows
 from torchsvm.tiles.dense import DotTiles, RBFTiles, Tiles
 
+MANY_PROBLEMS = 1000  # fewer can each afford a descent, and leave-one-out scores
 ROUNDS_PER_ROW, MOST_ROUNDS = 4, 400  # a problem that needs more is one for preconditioned steps
 REGATHER_AT = 0.6  # of the problems; dropping fewer would not repay copying the rest
 LINE_VALUES = 1 << 14  # in a problem's rows; with more, reading them for each line is the slower
 WIDE_ROWS, OTHER_ROWS = 256, 64  # a whole Gram matrix of more would outweigh the rows' own memory
+SMALL_TOLERANCE = 0.5  # of the tolerance. That is a typical violation, but here the worst counts
 BARRED = -1e30  # the priority of a move that a bound forbids
 
 
@@ -51,6 +56,13 @@ class SmallProblems:
         self.diagonal = diagonal if self.ridge is None else diagonal + self.ridge
         self.slope = duals.target[:, 0].clone()
         self.room = torch.stack([duals.upper[:, 0], -duals.lower[:, 0]])
+
+    @classmethod
+    def of(cls, duals: Duals, rows: TrainingRows, numbers: Tensor) -> Self:
+        """For ``(problems, rows)`` row numbers."""
+        tiles, embedded = rows.exact
+        own = embedded.index_select(0, numbers.flatten()).unflatten(0, numbers.shape)
+        return cls(duals, tiles, own, rows.diagonal.take(numbers))
 
     def settle(self, tolerance: float, held_out: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Go on until no two rows' violations sum to more than `tolerance`.

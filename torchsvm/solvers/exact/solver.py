@@ -34,7 +34,6 @@ from torchsvm.tasks.task import StackLimits
 STACK_VALUES = {"cpu": 1 << 23, "gpu": 1 << 28}  # row values in one stack: 32 MB or 1 GB
 LEAST_ROW_VALUES = 32  # a row's solver state weighs about as much as this many
 MAX_STACKED_ROWS = 4096  # on a CPU, a larger problem fills the cores by itself
-MANY_PROBLEMS = 1000  # fewer can each afford a descent, and leave-one-out scores
 PADDING = 1.1  # allowed for when stacks are cut to one for each process, so that none is left over
 # Kernel values, a tenth of a second's. Processes wait for each other after each step, and single
 # batches differ too much in cost for that.
@@ -220,7 +219,7 @@ class ExactSolver(Solver):
     def _limits(self) -> StackLimits:
         """Stacks that fit the memory, and that give each process a like share."""
         (rows, problem_rows, small_rows), task = self._widest_limits(), self.task
-        if task.problems > MANY_PROBLEMS and self.plan.settings.fit_intercept:
+        if task.problems > small.MANY_PROBLEMS and self.plan.settings.fit_intercept:
             small_rows = small.most_rows(self.rows.fastest[0], self.rows.width)
         row_bytes = needs.stacked_row_bytes(self.rows.width, self.like.element_size())
         rows = max(1, min(rows, int(self.spare_bytes / row_bytes)))

@@ -21,7 +21,8 @@ from torchsvm.solvers.solver import Ranks
 
 HELD_SHARE = 1 / 6  # of a probed cell; more would make it a poorer model than the final one
 HELD_ROWS = 10_000, 40_000  # they show a gain of 0.2 and 0.1 point
-PROBED_SHARE = 0.05  # of the cells, within those limits
+HELD_PART = 0.05 * HELD_SHARE  # of all rows, within those limits
+CALIBRATING_ROWS = 2000  # fix a shared slope within a few percent
 STRATA_SAMPLE_ROWS = 4096  # enough to find the cells that rare strata lie in
 CROWDED = 10  # times the planned rows. Only repeated rows fill a cell so, and a sample will do
 BLOCK_SHARE, MOST_BLOCK_BYTES = 1 / 16, 1 << 25  # of the memory; routing makes several copies
@@ -63,7 +64,12 @@ def is_held_out(rows: np.ndarray) -> np.ndarray:
 
 
 def schedule(
-    data: Dataset, cells: Partition, batch_rows: int, seed: int, probes: int = 0
+    data: Dataset,
+    cells: Partition,
+    batch_rows: int,
+    seed: int,
+    probes: int = 0,
+    only_calibrates: bool = False,
 ) -> Schedule:
     """Half of the probes are drawn by their rows, and half so that every stratum counts alike.
 
@@ -74,7 +80,8 @@ def schedule(
     parts = np.array_split(rows, 1 + len(rows) * data.nbytes // len(data) // MOST_BLOCK_BYTES)
     found = np.concatenate([cells.router(data.take(some).x).numpy(force=True) for some in parts])
     interest = np.bincount(found, minlength=count) / len(found) + cells.rows / cells.rows.sum()
-    wanted = np.clip(PROBED_SHARE * len(data), *np.divide(HELD_ROWS, HELD_SHARE)) / len(data)
+    held = CALIBRATING_ROWS if only_calibrates else np.clip(HELD_PART * len(data), *HELD_ROWS)
+    wanted = held / HELD_SHARE / len(data)
     chance = (interest / 2 * max(1, count * wanted)).clip(1 if wanted >= 1 else 1e-9, 1)
     is_probed = np.diff(np.floor(np.r_[0, chance.cumsum()] + rng.random())) > 0
     is_probed[chance.argmax()] |= not is_probed.any()

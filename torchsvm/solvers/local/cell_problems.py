@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,14 @@ from torchsvm.nn.local import Expansions
 from torchsvm.nn.svm import as_centres
 from torchsvm.solvers.exact.descent import STEP_WORK, Controls, DualDescent
 from torchsvm.solvers.exact.problems import Duals
+from torchsvm.solvers.exact.small import MANY_PROBLEMS, SMALL_TOLERANCE, SmallProblems, most_rows
 from torchsvm.solvers.exact.training_rows import TrainingRows
 from torchsvm.solvers.local.batches import CellRows
 from torchsvm.solvers.plan import Plan
 from torchsvm.tasks.task import DualStack, StackLimits
 
 ALIKE = 0.5  # of a stack's largest problem; a smaller one would be mostly padding
+GROUP_STACKS = 8  # are sorted by size at a time, which bounds the memory of many pairs
 MAX_STACKED_ROWS = 4096  # on a CPU, a larger problem fills the cores by itself
 
 
@@ -29,6 +32,9 @@ class Problems(NamedTuple):
     rows: Tensor
     biases: Tensor
     duals: Duals
+
+    def only(self, kept: Tensor) -> "Problems":
+        return Problems(self.rows[kept], self.biases[kept], self.duals.map(lambda each: each[kept]))
 
 
 class Solved(NamedTuple):
@@ -54,20 +60,35 @@ def solve_cells(
     )
     bias = like.new_zeros(len(numbers), task.outputs)
     places_of = torch.arange(bias.numel(), device=like.device).view_as(bias)
-    pending = [
+    pending = (
         _unsettled(_after(make(), given), own_places, bias, settings.fit_intercept)
         for own, own_places in zip(members, places_of, strict=True)
         if len(own)
         for make in task.dual_problems(y, cost, own, StackLimits(stack_rows, math.inf))
-    ]
-    terms = [(cell[:0], cell[:0], like[:0])]
-    unsettled, has_local_optima, prepared = 0, False, None
+    )
+    terms = [(cell[:0].int(), cell[:0].int(), like[:0])]
+    unsettled, has_local_optima, are_many = 0, False, len(numbers) * task.problems > MANY_PROBLEMS
+    prepared = cache(partial(TrainingRows, plan, plan.kernel, x, like))
+
+    def keep(stack: Problems, coef: Tensor, found: Tensor) -> None:
+        bias.view(-1)[stack.biases] = found
+        problem, output, row = ((coef != 0) & (stack.duals.upper > stack.duals.lower)).nonzero().T
+        places = stack.rows[problem, row].int(), stack.biases[problem, output].int()
+        terms.append((*places, coef[problem, output, row]))
+
     # Ranking rows that all lie on one side is left to the model of the whole space.
     controls = Controls(
         settings.fit_intercept, settings.tol, None, settings.seed, STEP_WORK, ranks_finely=False
     )
-    for stack in _stacked([one for one in pending if one is not None], stack_rows):
-        tiles, embedded = prepared = prepared or _embedded(plan, x, like)
+    groups = _grouped(filter(None, pending), GROUP_STACKS * stack_rows)
+    for stack in (stack for group in groups for stack in _stacked(group, stack_rows)):
+        if are_many and settings.fit_intercept and _is_small(stack, prepared()):
+            small = SmallProblems.of(stack.duals, prepared(), stack.rows)
+            found, is_settled = small.settle(SMALL_TOLERANCE * settings.tol)
+            keep(stack, small.result()[0] * is_settled[:, None, None], found[:, None])
+            if not len((stack := stack.only(~is_settled)).rows):
+                continue
+        tiles, embedded = prepared().exact if prepared().is_rounded else prepared().fastest
         zero = torch.zeros_like(stack.duals.coef[..., :1])
         descent = DualDescent(stack.duals, zero, tiles, embedded, stack.rows, controls)
         while not (descent.done or descent.is_exhausted):
@@ -75,18 +96,15 @@ def solve_cells(
         unsettled += len(descent.unfinished)
         has_local_optima |= descent.has_local_optima
         duals, found = descent.result()
-        bias.view(-1)[stack.biases] = found[..., 0]
-        problem, output, row = ((duals.coef != 0) & (duals.upper > duals.lower)).nonzero().T
-        coef = duals.coef[problem, output, row]
-        terms.append((stack.rows[problem, row], stack.biases[problem, output], coef))
+        keep(stack, duals.coef, found[..., 0])
     cells = torch.from_numpy(numbers).to(cell)
     parts = _expansions(x, cell, bias, *map(torch.cat, zip(*terms, strict=True)))
     return Solved(Expansions(cells, *parts), unsettled, has_local_optima)
 
 
-def _embedded(plan: Plan, x: Any, like: Tensor) -> Any:
-    rows = TrainingRows(plan, plan.kernel, x, like)
-    return rows.exact if rows.is_rounded else rows.fastest
+def _is_small(stack: Problems, rows: TrainingRows) -> bool:
+    _, outputs, size = stack.duals.coef.shape
+    return outputs == 1 and size <= most_rows(rows.fastest[0], rows.width)
 
 
 def _after(stack: DualStack, given: Tensor | None) -> DualStack:
@@ -108,6 +126,16 @@ def _unsettled(stack: DualStack, places: Tensor, bias: Tensor, has_bias: bool) -
     size = int(stack.is_real[kept].sum(2).max())
     duals = Duals.of(stack, stack.target, stack.target).map(lambda values: values[kept, :, :size])
     return Problems(stack.rows[kept, :size], places[kept], duals)
+
+
+def _grouped(pending: Iterator[Problems], limit: int) -> Iterator[list[Problems]]:
+    group, rows = [], 0
+    for one in pending:
+        group.append(one)
+        if (rows := rows + one.rows.numel()) > limit:
+            yield group
+            group, rows = [], 0
+    yield group
 
 
 def _stacked(pending: list[Problems], stack_rows: int) -> Iterator[Problems]:
@@ -141,11 +169,19 @@ def _expansions(
     x: Any, cell: Tensor, bias: Tensor, rows: Tensor, places: Tensor, coef: Tensor
 ) -> tuple[Tensor, ...]:
     """The rest of `Expansions`, from each term's row, place among the biases, and coefficient."""
-    order = places.argsort(stable=True)
-    rows, outputs, coef = rows[order], places[order] % bias.shape[1], coef[order]
-    keys, vector = (cell[rows] * len(cell) + rows).unique(return_inverse=True)
-    support = keys % max(len(cell), 1)
-    sizes = torch.stack([cell[some].bincount(minlength=len(bias)) for some in (support, rows)], 1)
-    vector -= (sizes[:, 0].cumsum(0) - sizes[:, 0])[cell[rows]]
-    vectors = as_centres(rows_like(x[support.cpu().numpy()], bias), bias)
-    return sizes, bias, vectors, torch.stack([vector, outputs], 1).int(), coef
+    support = rows.bincount(minlength=len(cell)).nonzero()[:, 0]
+    support = support[cell[support].argsort(stable=True)]
+    cells = cell[support], places // bias.shape[1]
+    sizes = torch.stack([some.bincount(minlength=len(bias)) for some in cells], 1)
+    firsts = (sizes[:, 0].cumsum(0) - sizes[:, 0])[cells[0]]
+    vector = rows.new_zeros(len(cell))
+    vector[support] = (torch.arange(len(support), device=cell.device) - firsts).int()
+    places, order = places.sort(stable=True)
+    terms = torch.stack([vector[rows[order]], places % bias.shape[1]], 1)
+    return (
+        sizes,
+        bias,
+        as_centres(rows_like(x[support.cpu().numpy()], bias), bias),
+        terms,
+        coef[order],
+    )

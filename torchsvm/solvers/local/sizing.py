@@ -17,6 +17,9 @@ from torchsvm.tiles.origin import mean_without_outliers
 LEAST_CELL_ROWS, LOW_DIMENSION, DOUBLING_DIMENSIONS = 1000, 4.0, 2.7
 MOST_CELL_ROWS = 16_000  # a cell's time for each row grows with its rows
 FREE_WORK = 4e8  # rows times cell rows that take a second or two, so few rows get larger cells
+LEAST_PROBLEM_ROWS = 300  # of a pair of classes; with fewer, nearly all are support vectors
+SLOT_BYTES = 6  # pairs are solved a stack at a time, and only their support vectors' terms stay
+PROBLEM_BYTES = 100  # its fewest terms, and their copies while they are sorted
 MOST_CELLS = 1 << 16  # beyond, routing and each cell's fixed costs would outgrow the solving
 LARGEST_CELL = 3  # times the usual one's own rows, copies included
 MOST_COLUMNS = 1024  # that routing looks at; sparse rows are filled in for it
@@ -57,20 +60,29 @@ def needed_cell_rows(data: Dataset) -> int:
     return int(min(round(LEAST_CELL_ROWS * 2**doublings, -2), MOST_CELL_ROWS))
 
 
-def cell_rows(data: Dataset, needed: int, exact_share: float) -> int:
-    """`exact_share` of all rows could be solved at once within the memory."""
-    ample = max(needed, FREE_WORK / len(data), len(data) / MOST_CELLS)
-    return int(
-        min(max(min(ample, exact_share * len(data) / LARGEST_CELL), LEAST_CELL_ROWS), len(data))
-    )
+def cell_rows(settings: Settings, task: Task, data: Dataset, needed: int) -> int:
+    for_problems = LEAST_PROBLEM_ROWS * task.outputs / task.slots
+    ample = max(needed, for_problems, FREE_WORK / len(data), len(data) / MOST_CELLS)
+    affordable = _affordable_rows(settings, task, data) / LARGEST_CELL
+    return int(min(max(min(ample, affordable), LEAST_CELL_ROWS), len(data)))
+
+
+def cell_bytes(task: Task, data: Dataset, rows: int) -> int:
+    """To solve the largest cell, where the usual one has this many rows."""
+    share = min(1, LARGEST_CELL * rows / len(data))
+    return usual_bytes(data, task, share, SLOT_BYTES) + PROBLEM_BYTES * task.problems
 
 
 def batch_rows(settings: Settings, task: Task, data: Dataset) -> int:
     """Of the cells that are solved side by side."""
-    affordable = BATCH_SHARE * settings.memory_mb * 2**20 * len(data) / usual_bytes(data, task)
+    affordable = BATCH_SHARE * _affordable_rows(settings, task, data)
     most = BATCH_VALUES // max(data.num_features, LEAST_ROW_VALUES)
     most = SPARSE_BATCH_ROWS if data.is_sparse else most
     return settings.batch_size or max(1, int(min(affordable, most)))
+
+
+def _affordable_rows(settings: Settings, task: Task, data: Dataset) -> float:
+    return settings.memory_mb * 2**20 * len(data) / usual_bytes(data, task, 1, SLOT_BYTES)
 
 
 def _dimension(data: Dataset) -> float:

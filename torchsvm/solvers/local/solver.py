@@ -26,7 +26,6 @@ from torchsvm.solvers.local.reduction import reduced, size_in_bytes
 from torchsvm.solvers.plan import Plan
 from torchsvm.solvers.sgd.setup import batch_rows
 from torchsvm.solvers.solver import Machine, Ranks, Solver, State
-from torchsvm.tiles.local_scorer import scores_of
 
 # A first model of the whole space, which takes a fraction of a second.
 SCOUT_LANDMARKS, SCOUT_ROWS, SCOUT_STEPS = 256, 20_000, 128
@@ -63,7 +62,7 @@ class LocalSolver(Solver):
         self.held: tuple[Tensor, Tensor] | None = None  # row numbers and cells
         self.batch_rows = sizing.batch_rows(plan.settings, self.task, data)
         self.cells = partition(data, plan.cell_rows, seed, self.like.cpu())
-        self.schedule = schedule(data, self.cells, self.batch_rows, seed)
+        self.schedule = schedule(data, self.cells, self.batch_rows, seed, 0, not plan.size)
         self.whole = self._scout() if plan.size else None
         self.trial_rows = SCOUT_ROWS
         self.epoch_steps = math.ceil(self.schedule.batches / ranks.size) + 1
@@ -86,8 +85,8 @@ class LocalSolver(Solver):
     def caveat(self) -> str | None:
         if self.share and self._kept_share < 1:
             return (
-                f"the local models were cut to {self._kept_share:.0%} of their size to fit "
-                "memory_mb, which can cost accuracy: raise it"
+                f"memory_mb has room for {self._kept_share:.0%} of the local models, so they were "
+                "cut to that where possible, which can cost accuracy: raise it"
             )
         if not self.share:
             return None if self.whole is None else self.whole.caveat
@@ -225,14 +224,16 @@ class LocalSolver(Solver):
         if self.whole is None or not (self.probe and len(y)):
             self.share = 1.0
             return
-        whole, local = (scores_of(self._blend(parts, 1.0), x) for parts in ([], self.probe))
+        whole, local = (self._blend(parts, 1.0) for parts in ([], self.probe))
         targets = torch.from_numpy(y).to(self.like.device)
-        rows = whole, local, targets, self.stratum_weights[targets] * tensor_like(weight, whole)
-        if self.is_scout and not self.ranks.from_first(weighing.is_far_behind(self.task, *rows)):
+        weights = self.stratum_weights[targets] * tensor_like(weight, self.like)
+        misfits = self.ranks.from_first(
+            weighing.misfits(self.task, whole, local, x, targets, weights)
+        )
+        if self.is_scout and not weighing.is_far_behind(misfits):
             self.is_scout, self.whole = False, self._full_solver()
         else:
-            are_costly = self.schedule.chance.mean() < 1 / 2
-            share = self.ranks.from_first(weighing.best_share(self.task, *rows, are_costly))
+            share = weighing.best_share(misfits, are_costly=self.schedule.chance.mean() < 1 / 2)
             if not self._trains_whole or share >= DECISIVE_SHARE:
                 self.share = share
 
