@@ -240,3 +240,16 @@ def test_partial_fit_goes_on_from_the_optimum(options):
 def test_sgd_says_when_a_class_is_too_rare_for_it():
     with pytest.warns(ConvergenceWarning, match="rare"):
         SVC(batch_size=256, **LINEAR).fit(*rare())
+
+
+@pytest.mark.parametrize("case", ["tiny C", "timestamps"])
+def test_the_gap_closes_where_the_bias_starts_far_off(case):
+    x, y = rare(6000, every=6)
+    C = 1e-5 if case == "tiny C" else 1
+    if case == "timestamps":
+        x = np.c_[x, 1.7e9 + np.random.default_rng(1).uniform(0, 3e7, len(x))]
+    svc = SVC(C=C, max_iter=100, **LINEAR).fit(x, y)
+    peer = svm.SVC(kernel="linear", C=C).fit(x[:, :8], y)
+    scores = -peer.decision_function(x[:, :8])[:, None]
+    best = (peer.coef_**2).sum() / 2 + C * summed_loss(scores, y, "ovo")
+    assert objective(svc, x, y, C) == pytest.approx(best, rel=0.025)

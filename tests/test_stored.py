@@ -1,4 +1,4 @@
-"""What releases 0.2.0 (commit 072362f) and 0.3.0 (55a2a12) wrote. Never regenerate these files."""
+"""What releases 0.2.0 (commit 072362f), 0.3.0 (55a2a12) and 0.4.0 wrote. Never regenerate them."""
 
 import json
 import pickle
@@ -16,6 +16,7 @@ from torchsvm.cli import main
 
 STORED = Path(__file__).parent / "stored"
 FIRST = STORED / "release-0.2.0"  # it holds the rows that all were trained on
+THIRD = STORED / "release-0.4.0"
 PICKLES = sorted(path.stem for path in FIRST.glob("pickles/*") if path.stem != "unfitted")
 
 
@@ -96,6 +97,24 @@ def test_a_run_with_a_backbone_opens(release):
 
 @pytest.mark.parametrize("run", ["exact", "default-nystrom", "fourier", "ova", "network"])
 def test_stopped_runs_resume(release, run, tmp_path, monkeypatch):
+    assert_resumes(release, run, tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("run", ["exact", "newton", "local"])
+def test_stopped_runs_of_version_3_resume(run, tmp_path, monkeypatch):
+    assert_resumes(THIRD, run, tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["local", "sparse-local", "linear"])
+def test_models_of_version_3_open_and_go_on_learning(name):
+    assert_predicts_as_it_did(THIRD, torchsvm.load(THIRD / "models" / name), name)
+    assert_predicts_as_it_did(THIRD, model := unpickled(THIRD, name), name)
+    x, y = rows_for(name), np.load(FIRST / "rows.npz")["y"]
+    before = model.score(x, y)
+    assert model.partial_fit(x[120:], y[120:]).score(x, y) > before - 0.02
+
+
+def assert_resumes(release, run, tmp_path, monkeypatch):
     work_in_a_copy(release, tmp_path, monkeypatch)
     main(f"fit --config stopped/{run}/config.yaml --out whole --trainer.max_steps -1".split())
     main(f"fit --out stopped/{run} --resume --trainer.max_steps -1".split())
@@ -103,7 +122,7 @@ def test_stopped_runs_resume(release, run, tmp_path, monkeypatch):
     whole, resumed = (
         torchsvm.load_network(out)(x).argmax(1) for out in ("whole", f"stopped/{run}")
     )
-    assert (whole == resumed).float().mean() > (0.8 if run == "network" else 0.97)
+    assert (whole == resumed).float().mean() > (0.8 if run in ("network", "local") else 0.97)
 
 
 def test_a_stopped_run_never_goes_on_with_rows_that_now_scale_differently(

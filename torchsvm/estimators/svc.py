@@ -92,7 +92,8 @@ class SVC(ClassifierMixin, Estimator):
         if classes is not None and not np.array_equal(np.unique(classes), known):
             raise ValueError(f"classes={classes!r} is not the same as on the first call: {known!r}")
         if self.class_weight == "balanced" or self.probability:
-            raise ValueError("class_weight='balanced' and probability=True need all rows; use fit")
+            cause = "probability=True" if self.probability else "class_weight='balanced'"
+            raise ValueError(f"partial_fit cannot take {cause}, which needs all rows at once")
         return self._fit_more(X, y, sample_weight, self._task_of(known))
 
     def predict(self, X: Any) -> np.ndarray:

@@ -4,6 +4,7 @@ from torchsvm.data import Dataset
 from torchsvm.settings import Settings
 from torchsvm.solvers.newton import needs
 from torchsvm.tasks import Task
+from torchsvm.tasks.strategy_choice import stepping_values
 
 # Multiply-adds in a Gram matrix. Up to here, 20,000 narrow rows, support vectors take a second.
 GRAM_WORK = 8e9
@@ -42,5 +43,5 @@ def fixed_method(settings: Settings, task: Task, data: Dataset, size: int, feed:
 def fixed_bytes(task: Task, data: Dataset, features: str, size: int) -> int:
     """The least memory that training such a model needs."""
     frequencies = 2 * data.num_features * (features == "fourier")
-    weights = task.outputs * (6 * (size or data.num_features) + 1024)
+    weights = task.outputs * stepping_values(size or data.num_features)
     return 4 * (weights + size * (6 * size + frequencies))

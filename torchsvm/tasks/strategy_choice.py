@@ -13,6 +13,11 @@ MAX_PAIRED_WEIGHTS = 1 << 20  # of a wide model; every step touches them all
 MAX_SUMMED_WEIGHTS = 1 << 24  # the same, if only predicting touches them
 
 
+def stepping_values(weights: int) -> int:
+    """What a fixed-size solver holds for an output: copies of its weights, and a batch's scores."""
+    return 6 * weights + 1024
+
+
 def choose_strategy(
     settings: Settings, classes: int, weights: int | None, shares_rows: bool
 ) -> Strategy:
@@ -26,7 +31,6 @@ def choose_strategy(
     is_wide = weights > WIDE or not (shares_rows or settings.kernel == "linear")
     if is_wide and pairs * weights > most_weights:
         return "ova"
-    # Summing support vectors takes two copies of the weights. Steps take six, and a batch's scores.
-    values = 2 * weights if shares_rows else 6 * weights + 1024
+    values = 2 * weights if shares_rows else stepping_values(weights)  # summing takes two copies
     is_held = pairs * (PAIR_BYTES + 4 * values) <= settings.memory_mb * 2**20 / 2  # rows need room
     return "ovo" if is_held or pairs <= classes else "ova"

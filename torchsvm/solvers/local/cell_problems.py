@@ -16,6 +16,7 @@ from torchsvm.nn.svm import as_centres
 from torchsvm.solvers.exact.descent import STEP_WORK, Controls, DualDescent
 from torchsvm.solvers.exact.problems import Duals
 from torchsvm.solvers.exact.small import MANY_PROBLEMS, SMALL_TOLERANCE, SmallProblems, most_rows
+from torchsvm.solvers.exact.solver import MAX_STACKED_ROWS
 from torchsvm.solvers.exact.training_rows import TrainingRows
 from torchsvm.solvers.local.batches import CellRows
 from torchsvm.solvers.plan import Plan
@@ -23,7 +24,6 @@ from torchsvm.tasks.task import DualStack, StackLimits
 
 ALIKE = 0.5  # of a stack's largest problem; a smaller one would be mostly padding
 GROUP_STACKS = 8  # are sorted by size at a time, which bounds the memory of many pairs
-MAX_STACKED_ROWS = 4096  # on a CPU, a larger problem fills the cores by itself
 
 
 class Problems(NamedTuple):

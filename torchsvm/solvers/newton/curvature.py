@@ -20,6 +20,7 @@ GATHERED_VALUES = 1 << 20  # of rows on the margin at a time, which the cache ho
 DAMPING = 16  # roundings of the diagonal, which keep a Hessian of dependent features definite
 LEAST_BIAS = 1e-3  # of a row's curvature; the bias has no penalty to stand on if no row is free
 CENTRING_STEPS = 3  # centring costs half a step, and the free rows change little in as many
+SAMPLED_STEPS = 24  # a fit that needs more may have heavy tails, which a sample's variance misses
 # Work is in multiply-adds of a large dense product. These are what other things cost in them.
 READ_WORK, SPARSE_WORK, SLOT_WORK, BLOCK_WORK = 16, 2, 300, 3e7
 
@@ -50,7 +51,8 @@ class Preconditioner:
         """A row has this many `values`."""
         self.blocks, self.geometry, self.has_bias = blocks, geometry, settings.fit_intercept
         self.room = CURVATURE_SHARE * settings.memory_mb * 2**20 / geometry.mean.element_size()
-        values *= 2 if values == len(geometry.mean) else 2 * SPARSE_WORK
+        self.is_sparse = values != len(geometry.mean)
+        values *= 2 * SPARSE_WORK if self.is_sparse else 2
         row_work = values * (READ_WORK + slots) + SLOT_WORK * slots
         self.step_work = sum(BLOCK_WORK + len(block.cost) * row_work for block in blocks)
         self.root: Tensor | None = None
@@ -74,7 +76,7 @@ class Preconditioner:
                 self.root, self.paid = None, self.work
                 self.root = self._roots(is_free, rate, LEAST_BIAS * one_row)
         if self.root is None:
-            return self._scaled(gradient, is_free, rate * free_cost, one_row)
+            return self._scaled(gradient, is_free, rate, rate * free_cost, one_row)
         self.work += 2 * READ_WORK * self.root.numel()
         return (gradient[:, None] @ self.root @ self.root.mT)[:, 0]
 
@@ -82,7 +84,12 @@ class Preconditioner:
         return {name: getattr(self, name) for name in self.SAVED}
 
     def _scaled(
-        self, gradient: Tensor, is_free: list[Tensor], curvature: Tensor, one_row: Tensor
+        self,
+        gradient: Tensor,
+        is_free: list[Tensor],
+        rate: Tensor,
+        curvature: Tensor,
+        one_row: Tensor,
     ) -> Tensor:
         """By a diagonal, with each output's features centred on its own free rows."""
         if not self.uses % CENTRING_STEPS:
@@ -96,10 +103,20 @@ class Preconditioner:
             self.centre[:, -1] = 0
         self.uses += 1
         diagonal = torch.outer(curvature, pad(self.geometry.variance, (0, 1))).add_(1)
+        if self.uses > SAMPLED_STEPS and self.is_sparse:
+            # The true one alone would change too much from step to step.
+            diagonal[:, :-1].mul_(self._sparse_diagonal(is_free, rate)).sqrt_()
         diagonal[:, -1] = curvature + one_row
         step = torch.addcmul(gradient, self.centre, gradient[:, -1:], value=-1).div_(diagonal)
         step[:, -1] -= torch.mul(self.centre, step, out=diagonal).sum(1)
         return step
+
+    def _sparse_diagonal(self, is_free: list[Tensor], rate: Tensor) -> Tensor:
+        squares = rate.new_zeros(len(rate), len(self.geometry.mean))
+        for block, free in zip(self.blocks, is_free, strict=True):
+            columns, weight = block.read().transposed, free * block.cost[:, None]
+            block.add(squares, columns.times(weight, columns.values.square()).T, 0)
+        return squares.mul_(rate[:, None]).add_(1)
 
     def _roots(self, is_free: list[Tensor], rate: Tensor, least_bias: Tensor) -> Tensor:
         mean = self.geometry.mean

@@ -163,19 +163,28 @@ class Descent:
 
         Successive gradients are nearly orthogonal, so the best blend lies far higher than each.
         """
+        alone = slack + self._depth(self.downhill, coef_sizes)
         towards, earlier = self.downhill - self.bowl_slope, objective - self.bowl_height
         gain = earlier - slack - _dot(towards, self.bowl_slope)
         share = (gain / _squares(towards)).nan_to_num_(1).clamp_(0, 1)
         self.bowl_slope.addcmul_(towards, share[:, None])
-        slack = earlier.lerp(slack, share).where(share < 1, slack)
-        self.bowl_height = objective - slack
-        slope, (mean, variance) = self.bowl_slope[:, :-1], self.geometry
+        blended = earlier.lerp(slack, share).where(share < 1, slack)
+        gap = blended + self._depth(self.bowl_slope, coef_sizes)
+        # The share takes the bias for a weight, and so can cling to a bowl that is steep along it.
+        if (is_stale := alone < gap).any():
+            self.bowl_slope[is_stale] = self.downhill[is_stale]
+        self.bowl_height = objective - slack.where(is_stale, blended)
+        return gap.minimum(alone)
+
+    def _depth(self, bowl_slope: Tensor, coef_sizes: Tensor) -> Tensor:
+        """How far a bowl with this slope falls from here."""
+        slope, (mean, variance) = bowl_slope[:, :-1], self.geometry
         if self.preconditioner.has_hessians:  # they get as near as rounding the features allows
             rounding = torch.finfo(slope.dtype).eps * (variance + mean.square()).sqrt()
             slope = slope.abs().addr_(coef_sizes, rounding, alpha=-1).clamp_min_(0)
         # No penalty curves the bowl along the bias. Allow for one that is off by its size plus 1.
         reach = (self.point[:, -1] + self.point[:, :-1] @ mean).abs() + 1
-        return slack + _squares(slope) / 2 + self.bowl_slope[:, -1].abs() * reach
+        return _squares(slope) / 2 + bowl_slope[:, -1].abs() * reach
 
     def _move_along(self, move: Tensor, steepness: Tensor, negligible: Tensor) -> Tensor:
         """Returns each output's step length. A `negligible` gain is not searched for."""

@@ -27,6 +27,7 @@ from torchsvm.solvers.solver import Machine, Ranks, Solver, State
 GAP_PER_TOL = 0.2  # the default tol then promises an objective within 2% of the optimum
 WORST_OUTPUT = 5  # times that; a few slow outputs of thousands should not hold up the others
 ROUGH = 50  # times that, for a model that only calibrates or starts the next round
+ROUGH_STEPS = 200  # by then the objective is roughly right, even if its bound lags
 FINE, SPARE_WORK = 0.01, 1e10  # Newton steps close a gap this much further, for a tenth of a second
 DOUBT = 0.1  # of a round's gain; its bound rests on a sample, and errs by less than that
 FINEST = 1e-5  # of the gap that they aim for unasked; float32 sums can show little less
@@ -245,14 +246,15 @@ class NewtonSolver(Solver):
         goal = GAP_PER_TOL * self.plan.settings.tol
         aim = goal / (1 + is_partial)  # a survey needs some of the gap for itself
         is_exact = descent.preconditioner.has_hessians
+        most_steps = MAX_STEPS
         if is_first and not (is_partial and is_exact):
-            aim = ROUGH * goal
+            aim, most_steps = ROUGH * goal, ROUGH_STEPS
         elif is_exact and not descent.is_level().any():
             finer = aim * max(FINE, (descent.preconditioner.work / SPARE_WORK) ** 2)
             aim = min(aim, max(finer, FINEST))
         standing = descent.assess()
         self._note(standing.objective, standing.gap)
-        if descent.is_early or (self.gap > aim and descent.steps < MAX_STEPS):
+        if descent.is_early or (self.gap > aim and descent.steps < most_steps):
             descent.advance(standing, aim * standing.objective)
             self.point = descent.point
             return False
