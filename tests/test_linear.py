@@ -253,3 +253,9 @@ def test_the_gap_closes_where_the_bias_starts_far_off(case):
     scores = -peer.decision_function(x[:, :8])[:, None]
     best = (peer.coef_**2).sum() / 2 + C * summed_loss(scores, y, "ovo")
     assert objective(svc, x, y, C) == pytest.approx(best, rel=0.025)
+
+
+def test_rows_that_a_plane_nearly_separates_keep_their_support_vectors():
+    x = np.random.default_rng(0).standard_normal((3000, 1000), np.float32)
+    svc = SVC(kernel="linear").fit(x, x[:, :10].sum(1) > 0)
+    assert 500 < len(svc.support_) < 1500

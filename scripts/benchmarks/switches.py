@@ -13,7 +13,7 @@ from torchsvm import SVC
 from torchsvm.solvers import fixed_choice, plan
 from torchsvm.solvers.exact.needs import usual_bytes
 
-SETTINGS = public_sets.SETTINGS | {"nycflights13": {}, "svmguide1": {}}
+SETTINGS = public_sets.SETTINGS | {"svmguide1": {}, "nycflights13": {}}
 SPARSE = ["sector", "reuters"]
 SMOOTH = {"8 features": (8, 1.0), "20 features": (20, 2.0)}  # and the noise beside a signal of 1
 SMOOTH_ROWS, TEST_ROWS = 600_000, 200_000

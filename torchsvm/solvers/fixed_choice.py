@@ -10,6 +10,7 @@ from torchsvm.tasks.strategy_choice import stepping_values
 GRAM_WORK = 8e9
 LEAST_ENTRY_WORK, SPARSE_ENTRY_WORK = 20, 2000  # what an entry costs however few values it sums
 SPARSE_WEIGHT_ENTRIES = 30  # of that matrix, which take as long as training one weight does
+SEPARABLE_ROWS = 4  # for each feature. A plane nearly separates so few, which stalls Newton steps
 MAX_JOINT_ROWS = 20_000  # a joint loss has only SGD to turn to, so it stays exact for longer
 KEPT_PER_RARE_ROW = 8  # rows of the commonest stratum lie near the margin in about that proportion
 RARE_SHARE = 0.02  # of the rows; SGD's batches then hold too few to steer by
@@ -20,7 +21,7 @@ def prefers_weights(settings: Settings, task: Task, data: Dataset) -> bool:
     if task.is_joint:
         return len(data) > MAX_JOINT_ROWS
     weights = data.num_features * task.outputs * SPARSE_WEIGHT_ENTRIES
-    if len(data) ** 2 <= (weights if data.is_sparse else data.num_features**2):
+    if len(data) <= (weights**0.5 if data.is_sparse else SEPARABLE_ROWS * data.num_features):
         return False
     entry = SPARSE_ENTRY_WORK if data.is_sparse else max(data.num_features, LEAST_ENTRY_WORK)
     return len(data) ** 2 * entry > GRAM_WORK

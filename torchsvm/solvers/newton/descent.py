@@ -23,6 +23,7 @@ MOST_DIAGONAL_RATE = 4.0  # without Hessians, a sharper hinge slows the steps mo
 SETTLED = 0.005  # a step that gains under this share of the smoothing's error renews multipliers
 FLAT = 0.5  # of its first slope, at which a line search ends with one more correction
 LEAST_STEPS = 5  # with a tiny C, even zero weights are within the gap, but tell no rows apart
+STALE_STEPS = 16  # between looks for a stale bound, which would show in the time of a cheap step
 SEARCHES = 40  # enough to find the margin of a row a million million times the usual size
 STRETCH = 4.0  # the most that a line search multiplies or divides its step by
 
@@ -163,7 +164,6 @@ class Descent:
 
         Successive gradients are nearly orthogonal, so the best blend lies far higher than each.
         """
-        alone = slack + self._depth(self.downhill, coef_sizes)
         towards, earlier = self.downhill - self.bowl_slope, objective - self.bowl_height
         gain = earlier - slack - _dot(towards, self.bowl_slope)
         share = (gain / _squares(towards)).nan_to_num_(1).clamp_(0, 1)
@@ -171,10 +171,12 @@ class Descent:
         blended = earlier.lerp(slack, share).where(share < 1, slack)
         gap = blended + self._depth(self.bowl_slope, coef_sizes)
         # The share takes the bias for a weight, and so can cling to a bowl that is steep along it.
-        if (is_stale := alone < gap).any():
-            self.bowl_slope[is_stale] = self.downhill[is_stale]
-        self.bowl_height = objective - slack.where(is_stale, blended)
-        return gap.minimum(alone)
+        if self.preconditioner.has_hessians or not (self.steps + 1) % STALE_STEPS:
+            alone = slack + self._depth(self.downhill, coef_sizes)
+            self.bowl_slope[alone < gap] = self.downhill[alone < gap]
+            blended, gap = slack.where(alone < gap, blended), gap.minimum(alone)
+        self.bowl_height = objective - blended
+        return gap
 
     def _depth(self, bowl_slope: Tensor, coef_sizes: Tensor) -> Tensor:
         """How far a bowl with this slope falls from here."""
