@@ -35,7 +35,6 @@ def linear(folder):
     data = public_sets.load("fashion", folder)
     show("fashion SGDClassifier", SGDClassifier(n_jobs=2, random_state=0), data)
     show("fashion torchsvm", SVC(kernel="linear", C=0.1), data)
-    show()
     data = public_sets.load("sector", folder, sparse=True)
     for seed in range(3):
         show("sector LinearSVC", svm.LinearSVC(random_state=seed), data)
