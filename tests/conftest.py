@@ -27,3 +27,23 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHSVM_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a line in an empty folder. It gives stdout, or stderr for one that is to fail."""
+    from torchsvm.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, fails=False):
+        capsys.readouterr()
+        if not fails:
+            main(line.split())
+            return capsys.readouterr().out
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        assert stop.value.code
+        return capsys.readouterr().err
+
+    return run

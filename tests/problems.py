@@ -7,6 +7,8 @@ from scipy import sparse
 from sklearn.datasets import make_classification
 from sklearn.feature_extraction.text import TfidfTransformer
 
+ESTIMATORS = "SVC", "NuSVC", "LinearSVC", "SVR", "NuSVR", "LinearSVR", "OneClassSVM"
+
 
 def overlapping(rows=300, classes=3, features=6, seed=0):
     return make_classification(
@@ -25,6 +27,15 @@ def rings(rows=600, classes=3, seed=0):
     y, angle = rng.integers(classes, size=rows), rng.uniform(0, 2 * np.pi, rows)
     x = (1 + y)[:, None] * np.c_[np.cos(angle), np.sin(angle)] + rng.normal(0, 0.15, (rows, 2))
     return x.astype(np.float32), y
+
+
+def waves(rows=600, seed=0):
+    """Rows with a number in the thousands to predict, and with three labels, one of them rare."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 3)).astype(np.float32)
+    clean = np.sin(2 * x[:, 0]) + x[:, 1] * x[:, 2] / 2 + x[:, 1]
+    labels = np.c_[clean > 0, x[:, 0] ** 2 + x[:, 1] ** 2 > 1.5, x[:, 2] > 1.6].astype(int)
+    return x, 5000 + 1000 * (clean + rng.normal(0, 0.1, rows)), labels
 
 
 def documents(rows, words, classes, length=60):

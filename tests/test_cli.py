@@ -29,22 +29,10 @@ def table(rows, seed, labels=("inner", "middle", "outer")):
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def cli(command):
     table(400, 0).to_csv("train.csv", index=False)
     table(100, 1).to_csv("test.csv", index=False)
-
-    def run(line, fails=False):
-        capsys.readouterr()
-        if not fails:
-            main(line.split())
-            return capsys.readouterr().out
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        assert stop.value.code
-        return capsys.readouterr().err
-
-    return run
+    return command
 
 
 FIT = "fit --data.train train.csv --data.target ring --model.C 10 --out run"

@@ -11,7 +11,7 @@ from test_cli import BACKBONE, FIT, cli, table  # noqa: F401
 import torchsvm
 from torchsvm.cli import main
 from torchsvm.cli.config import make_parser, parse
-from torchsvm.tasks.confusion import beats_guessing
+from torchsvm.tasks.tallies import beats_guessing
 
 # ruff: noqa: F811
 QUICK = f"{FIT} --data.holdout 0"

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from problems import objective, overlapping, rings
+from problems import ESTIMATORS, objective, overlapping, rings
 from scipy import sparse
 from sklearn import svm
 from sklearn.metrics import log_loss
@@ -43,7 +43,7 @@ def assert_same_scores(ours, theirs, x, atol):
 
 
 @parametrize_with_checks(
-    [SVC()],
+    [getattr(torchsvm, name)() for name in ESTIMATORS],
     expected_failed_checks=lambda _: {
         "check_sample_weight_equivalence_on_dense_data": OTHER_BATCHES,
         "check_sample_weight_equivalence_on_sparse_data": OTHER_BATCHES,

@@ -164,6 +164,7 @@ def test_refusals_leave_no_file(tmp_path, capfd, kernel, width, message):
 
 
 def test_missing_extra_says_what_to_install():
-    code = "import sys; sys.modules['onnxscript'] = None; import torchsvm.export"
+    code = "import sys; sys.modules['onnxscript'] = None; from torchsvm.export import *; "
+    code += "export_onnx(None, 'a.onnx')"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install ".[onnx]"' in result.stderr

@@ -53,7 +53,7 @@ def word_counts(rows=1000, words=300):
 def least_objective(svc, x, y):
     """A bound from below: a linear program, with the penalty replaced by tangents near the fit."""
     (rows, width), signs = x.shape, sparse.diags(2.0 * y - 1)
-    points = (svc.coef_ * np.linspace(0, 2, 21)[:, None]).ravel()
+    points = (sparse.csr_array(svc.coef_).toarray() * np.linspace(0, 2, 21)[:, None]).ravel()
     each = sparse.vstack([sparse.eye(width)] * 21)
     margins = [-signs @ sparse.csr_array(x), -signs @ np.ones((rows, 1)), None, -sparse.eye(rows)]
     limits = sparse.bmat([margins, [sparse.diags(points) @ each, None, -each, None]])
@@ -159,7 +159,9 @@ def test_unsorted_and_repeated_sparse_entries_count_as_their_sums(rows):
         [np.r_[a:b, a:b][::-1] for a, b in zip(x.indptr, x.indptr[1:], strict=False)]
     )
     halves = sparse.csr_array((x.data[order] / 2, x.indices[order], 2 * x.indptr), x.shape)
-    expected, found = (SVC(kernel="linear", tol=0.003).fit(m, y).coef_ for m in (x, halves))
+    expected, found = (
+        SVC(kernel="linear", tol=0.003).fit(m, y).coef_.toarray() for m in (x, halves)
+    )
     assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
     np.testing.assert_array_equal(halves.indices, x.indices[order])
 
@@ -170,7 +172,7 @@ def test_a_tiny_c_still_learns(loss):
     rows = np.r_[np.flatnonzero(y == 0)[:2500], np.flatnonzero(y)[:2500]]
     svc = SVC(kernel="linear", C=1e-3, loss=loss).fit(x[rows], y[rows])
     expected = (2 * y[rows] - 1) @ x[rows]  # every row is far inside the margin
-    assert np.corrcoef(svc.coef_[0], expected)[0, 1] > 0.99
+    assert np.corrcoef(svc.coef_.toarray()[0], expected)[0, 1] > 0.99
     assert log_loss(y[6000:], svc.predict_proba(x[6000:])) < 0.6
 
 

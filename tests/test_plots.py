@@ -52,7 +52,7 @@ def test_lines_lie_where_the_score_is_zero_and_one():
         scores = svc.decision_function(line.get_paths()[0].vertices)
         np.testing.assert_allclose(scores, score, atol=1e-3)
     margins = svc.decision_function(x) * np.where(y == 7, 1, -1)
-    assert ringed(ax) == sorted(x[margins <= plots.ON_MARGIN].tolist())
+    assert ringed(ax) == sorted(x[margins <= plots.regions.ON_MARGIN].tolist())
 
 
 def test_regions_take_their_axis_names_from_a_data_frame():

@@ -10,7 +10,7 @@ from torchsvm.moved import register_old_modules
 
 register_old_modules()
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 _HOMES = {
     "LaplacianKernel": "nn.kernels",
@@ -27,10 +27,18 @@ _HOMES = {
     "NetworkModule": "training.network",
     "fit_head": "training.frozen",
     "SVC": "estimators.svc",
-    "load": "estimators.svc",
+    "NuSVC": "estimators.svc",
+    "SVR": "estimators.svr",
+    "NuSVR": "estimators.svr",
+    "LinearSVC": "estimators.linear",
+    "LinearSVR": "estimators.linear",
+    "OneClassSVM": "estimators.one_class",
+    "load": "estimators.loading",
     "load_network": "runs",
     "tune": "estimators.tuning",
     "HingeLoss": "nn.loss",
+    "MultilabelHingeLoss": "nn.task_losses",
+    "EpsilonInsensitiveLoss": "nn.task_losses",
     "replace_head": "nn.replace",
     "TrainerLoss": "nn.trainer_loss",
 }
@@ -42,7 +50,7 @@ def __getattr__(name: str) -> Any:
         return import_quickly(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name == "SVC":  # whoever asks for it is about to train, unlike a user of `load`
+    if _HOMES[name].startswith("estimators") and name != "load":  # its user is about to train
         import_quickly(f"{__name__}.training.fitting")
     return getattr(import_quickly(f"{__name__}.{_HOMES[name]}"), name)
 

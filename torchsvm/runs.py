@@ -12,6 +12,7 @@ from torchsvm.files import blaming
 from torchsvm.model import model_file
 from torchsvm.model.encoding import RawRows
 from torchsvm.model.fitted import Model
+from torchsvm.model.libsvm_file import is_libsvm_file, read_libsvm
 from torchsvm.model.packing import pack, prefixed
 from torchsvm.model.run_files import CONFIG, has_run_config
 from torchsvm.nn.backbones import extract
@@ -34,11 +35,13 @@ def pack_run(
 
 def open_model(folder: str | Path) -> tuple[Model, nn.Module | None]:
     """The model and its backbone, if any. It imports and builds the classes that the run names."""
+    if is_libsvm_file(Path(folder)):
+        return read_libsvm(Path(folder)), None
     return model_file.between_saves(Path(folder), _open)
 
 
 def load_network(folder: str | Path) -> nn.Sequential:
-    """The model of a ``torchsvm fit`` run, from raw rows or a datamodule's inputs to class scores.
+    """The model of a ``torchsvm fit`` run, from raw rows or a datamodule's inputs to its scores.
 
     It imports and builds the classes that the run names, so open only runs you trust.
     """
@@ -55,12 +58,13 @@ def shaped(backbone: nn.Module, input_shape: list[int] | None) -> nn.Module:
 
 def through(backbone: nn.Module | None, batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     """Batches of rows from files, as the SVM takes them."""
-    for x, y, *_ in batches:
+    for batch in batches:
+        parts = [part for part in batch if part is not None]
         if backbone is None:
-            yield x, y
+            yield tuple(parts)
             continue
-        runs = (slice(i, i + BACKBONE_ROWS) for i in range(0, x.shape[0], BACKBONE_ROWS))
-        yield from extract(backbone, ((x[run], None if y is None else y[run]) for run in runs))
+        runs = (slice(i, i + BACKBONE_ROWS) for i in range(0, parts[0].shape[0], BACKBONE_ROWS))
+        yield from extract(backbone, ([part[run] for part in parts] for run in runs))
 
 
 def _open(folder: Path) -> tuple[Model, nn.Module | None]:

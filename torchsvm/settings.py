@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_type_hints
 
 KERNEL_NAMES = ("rbf", "linear", "poly", "sigmoid", "laplacian")
+HARD_C = 1e10  # stands for an infinite C; with more, float64 would leave the scores no digits
 
 
 @dataclass(frozen=True)
@@ -13,19 +14,29 @@ class Settings:
     """What SVM to fit.
 
     Args:
-        C: The cost of a margin violation, as in LIBSVM.
+        task: What the targets mean. auto tells classes, numbers and lists of labels apart.
+        C: The cost of a margin violation, as in LIBSVM. inf asks for a hard margin.
+        nu: The share of rows that may violate the margin. It replaces C for classes, and epsilon
+            for regression. A one-class SVM takes 0.5 by default.
+        epsilon: In regression, the error that costs nothing.
+        scale_target: Whether C and epsilon refer to the standardised regression target.
         kernel: rbf, linear, poly, sigmoid, laplacian, or a kernel module.
         gamma: The kernel's scale: a number, scale for 1 / (features * variance), or auto for
             1 / features.
         degree: The degree of the poly kernel.
         coef0: The constant in the poly and sigmoid kernels.
         strategy: How more than two classes are handled. auto is ovo unless they are very many.
-        loss: The hinge, or its square.
+        loss: The hinge, or its square. In regression, they measure the error beyond epsilon.
+        penalty: l1 gives a linear model few weights. It needs the squared hinge.
         features: exact expands over support vectors, and local does so in each of many cells;
             nystrom, fourier and linear have a fixed size. auto is exact or else local.
         n_components: The number of Nystrom landmarks or Fourier features.
         class_weight: A factor on C for each label, or balanced.
-        fit_intercept: Whether to learn a bias. It is not penalised.
+        fit_intercept: Whether to learn a bias.
+        intercept_scaling: If given, a linear model's bias is penalised as the weight of a constant
+            feature of this size, as in LIBLINEAR. By default the bias is free.
+        break_ties: Tied votes go to the widest summed margin if true, and to the first class if
+            false. By default they go to the class with the narrowest defeats.
         probability: Calibrate probabilities by cross-validation, at the cost of five more fits.
         tol: The typical error that the scores may keep, in units of the margin.
         max_iter: The most steps to take, or -1 for an automatic limit.
@@ -51,11 +62,19 @@ class Settings:
     batch_size: int | None = None
     memory_mb: float = 2048.0
     random_state: int | None = None
+    task: Literal["auto", "classification", "regression", "multilabel", "one_class"] = "auto"
+    nu: float | None = None
+    epsilon: float = 0.1
+    scale_target: bool = True
+    penalty: Literal["l2", "l1"] = "l2"
+    intercept_scaling: float | None = None
+    break_ties: bool | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
-        for name in ("C", "tol", "memory_mb"):
+        self._require("C", _is_positive(self.C) or math.inf == self.C, "a positive number")
+        for name in ("tol", "memory_mb"):
             self._require(name, _is_positive(getattr(self, name)), "a positive, finite number")
         for name in ("n_components", "batch_size"):
             value = getattr(self, name)
@@ -77,6 +96,30 @@ class Settings:
         )
         expected = "'balanced' or a dict of labels and weights that are not negative"
         self._require("class_weight", is_map or weights in (None, "balanced"), expected)
+        self._require("epsilon", self.epsilon == 0 or _is_positive(self.epsilon), "at least 0")
+        self._require("break_ties", self.break_ties in (None, False, True), "true or false")
+        if self.nu is not None:
+            self._require("nu", _is_positive(self.nu) and self.nu <= 1, "above 0 and at most 1")
+            self._require("loss", not self.is_squared, "hinge if nu is set")
+        if self.intercept_scaling is not None:
+            self._require("intercept_scaling", _is_positive(self.intercept_scaling), "positive")
+            self._require("kernel", self.kernel == "linear", "linear if intercept_scaling is set")
+        if self.penalty == "l1":
+            for name, choices in _FOR_L1.items():
+                self._require(name, getattr(self, name) in choices, f"{choices[0]} for penalty l1")
+
+    @property
+    def is_squared(self) -> bool:
+        return self.loss == "squared_hinge"
+
+    @property
+    def bias_penalty(self) -> float:
+        """The bias's square counts this much, beside a weight's."""
+        return self.intercept_scaling**-2 if self.fit_intercept and self.intercept_scaling else 0.0
+
+    @property
+    def has_free_bias(self) -> bool:
+        return self.fit_intercept and not self.intercept_scaling
 
     @property
     def seed(self) -> int:
@@ -88,15 +131,18 @@ class Settings:
 
     @staticmethod
     def arguments_from_plain(values: dict[str, Any]) -> dict[str, Any]:
+        values = values | {"C": math.inf} if values.get("C") == "inf" else dict(values)
         if isinstance(values.get("class_weight"), list):
-            return values | {"class_weight": dict(values["class_weight"])}
-        return dict(values)
+            values["class_weight"] = dict(values["class_weight"])
+        return values
 
     def plain(self) -> dict[str, Any]:
         """As JSON values. Class weights become pairs, because JSON keys can only be text."""
         values = {k: _plain(v) for k, v in vars(self).items()}
         if isinstance(self.class_weight, dict):
             values["class_weight"] = [[_plain(k), float(v)] for k, v in self.class_weight.items()]
+        if math.isinf(self.C):
+            values["C"] = "inf"
         if not isinstance(self.kernel, str):
             del values["kernel"]
         return values
@@ -107,7 +153,15 @@ class Settings:
 
 
 _CHOICES = {
-    name: get_args(get_type_hints(Settings)[name]) for name in ("strategy", "loss", "features")
+    name: get_args(get_type_hints(Settings)[name])
+    for name in ("task", "strategy", "loss", "penalty", "features")
+}
+_FOR_L1: dict[str, tuple[Any, ...]] = {
+    "kernel": ("linear",),
+    "loss": ("squared_hinge",),
+    "strategy": ("ova", "ovo", "auto"),
+    "features": ("linear", "auto"),
+    "batch_size": (None,),
 }
 
 

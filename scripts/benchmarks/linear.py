@@ -75,7 +75,7 @@ def hard_rows(arguments):
             rng = np.random.default_rng(arguments.seed)
             x, y = make(rows, rng)
             svc, seconds = timed(SVC(kernel="linear").fit, x, y)
-            found = np.r_[svc.coef_[0], svc.intercept_]
+            found = np.r_[sparse.csr_array(svc.coef_).toarray()[0], svc.intercept_]
             best = optimum(found, x, y)
             excess = objective(found, x, y) / objective(best, x, y) - 1
             line = (

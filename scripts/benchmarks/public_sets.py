@@ -17,6 +17,17 @@ LARGE = {
 }
 SMALL = {"usps": {"C": 10, "gamma": "scale"}, "satimage": {"C": 4, "gamma": 2}}
 SETTINGS = LARGE | SMALL
+REGRESSION = {
+    "diamonds": {"C": 10, "gamma": "scale"},
+    "protein": {"C": 4, "gamma": 2},
+    "kin40k": {"C": 10, "gamma": 0.25},
+    "cadata": {"C": 4, "gamma": 0.5},
+    "pol": {"C": 10, "gamma": "scale"},
+    "cpusmall": {"C": 10, "gamma": "scale"},
+    "abalone": {"C": 1, "gamma": "scale"},
+}
+ANOMALIES = "smtp", "mammography", "annthyroid"
+LABELS = {"yeast": 14, "bibtex": 159, "goemotions": 28}
 
 
 def load_fashion(folder=FASHION_FOLDER):
@@ -69,3 +80,52 @@ def load(name, folder, sparse=False):
         mean, deviation = x.mean(0), x.std(0)
         x, x_test = (x - mean) / deviation, (x_test - mean) / deviation
     return x, y.astype(np.int64), x_test, y_test.astype(np.int64)
+
+
+def _tables(folder):
+    return [pd.read_parquet(Path(folder) / f"{split}.parquet") for split in ("train", "test")]
+
+
+def load_regression(name, folder):
+    """Numbers and the target standardised, and text one-hot."""
+    train, test = _tables(Path(folder) / "regression" / name)
+    numbers = train.select_dtypes("number").astype(float)
+    table = pd.concat([train, test])
+    table[numbers.columns] = (table[numbers.columns] - numbers.mean()) / numbers.std().replace(0, 1)
+    y, x = table.pop("y").to_numpy(), np.ascontiguousarray(pd.get_dummies(table), np.float32)
+    return x[: len(train)], y[: len(train)], x[len(train) :], y[len(train) :]
+
+
+def load_anomalies(name, folder):
+    """The normal training rows, the test rows, and which of those are anomalies; standardised."""
+    train, test = _tables(Path(folder) / "anomaly" / name)
+    is_normal, y = train.pop("y") == 0, test.pop("y").to_numpy()
+    x, x_test = (
+        np.ascontiguousarray((rows - train.mean()) / train.std(), np.float32)
+        for rows in (train[is_normal], test)
+    )
+    return x, None, x_test, y
+
+
+def load_multilabel(name, folder):
+    """yeast as dense rows, bibtex as sparse ones, and goemotions as the tf-idf of its words."""
+    import arff
+    from scipy import sparse
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    folder, arrays, words = (
+        Path(folder, "multilabel", name),
+        [],
+        TfidfVectorizer(sublinear_tf=True),
+    )
+    for split in ("train", "test"):
+        if name == "goemotions":
+            table = pd.read_csv(folder / f"{split}.tsv.gz", sep="\t", header=None, dtype=str)
+            x = words.fit_transform(table[0]) if split == "train" else words.transform(table[0])
+            arrays += [x, table[1].str.get_dummies(",").to_numpy()]
+            continue
+        with gzip.open(folder / f"{split}.arff.gz", "rt") as file:
+            values = np.array(arff.load(file, encode_nominal=True)["data"], np.float32)
+        x, y = np.hsplit(values, [-LABELS[name]])
+        arrays += [sparse.csr_matrix(x) if name == "bibtex" else x.copy(), y.astype(int)]
+    return arrays

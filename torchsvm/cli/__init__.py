@@ -14,8 +14,8 @@ COMMANDS = {
     "fit": "train a model from files or a YAML config",
     "tune": "search C and gamma by cross-validation, then train the best",
     "test": "score a trained model on labelled files",
-    "predict": "write a trained model's labels for files, as CSV",
-    "export": "write a trained model as ONNX",
+    "predict": "write a trained model's predictions for files, as CSV",
+    "export": "write a trained model as ONNX, or in LIBSVM's format",
 }
 
 

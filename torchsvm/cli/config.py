@@ -213,7 +213,12 @@ def _parse_layers(parser: ArgumentParser, layers: list[Layer], options: list[str
 def _saved_layer(folder: RunFolder) -> list[Layer]:
     config = folder.saved_config()
     source = folder.unfinished if folder.unfinished.exists() else folder.config
-    return [] if config is None else [(str(source), f"--config={config}")]
+    if config is None:
+        return []
+    layers = [(str(source), f"--config={config}")]
+    # Up to release 0.4, every target was taken for classes.
+    is_older = not re.search(r"^\s+task:", config, re.MULTILINE)
+    return [(str(source), "--model.task=classification")] * is_older + layers
 
 
 def _as_meant(text: str | bytes, option: str = "", name: str = "") -> str:

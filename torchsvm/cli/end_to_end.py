@@ -25,7 +25,8 @@ from torchsvm.training.network import NetworkModule
 
 # With their default sizes. Landmarks are whitened again and again, so they are fewer.
 FEATURE_MAPS = {"fourier": (RandomFourierFeatures, 2048), "nystrom": (NystromFeatures, 512)}
-SOLVER_ONLY = ("C", "class_weight", "probability", "tol", "max_iter", "batch_size")
+SOLVER_ONLY: tuple[str, ...] = ("C", "class_weight", "probability", "tol", "max_iter", "batch_size")
+SOLVER_ONLY += ("nu", "penalty", "intercept_scaling")
 
 
 def fitter(
@@ -84,6 +85,6 @@ def network_module(settings: Settings, network: NetworkSettings, train: Any) -> 
     )
 
 
-def _take(source: Dataset, indices: list[int]) -> tuple[Tensor, Tensor]:
-    x, y, _ = source.take(np.array(indices))
-    return dense_like(x, torch.zeros(0)), torch.from_numpy(y)
+def _take(source: Dataset, indices: list[int]) -> tuple[Tensor, ...]:
+    x, *rest = source.take(np.array(indices))
+    return dense_like(x, torch.zeros(0)), *(torch.from_numpy(v) for v in rest if v is not None)

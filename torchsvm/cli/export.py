@@ -10,13 +10,13 @@ from torchsvm.cli import COMMANDS, say
 def run(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("torchsvm export", description=COMMANDS["export"])
     parser.add_argument("run", help="a run folder, or a folder that SVC.save wrote")
-    parser.add_argument("file", type=Path, help="the .onnx file to write")
+    parser.add_argument("file", type=Path, help="the file to write: .onnx, or LIBSVM's .model")
     parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     options = parser.parse_args(arguments)
     if options.file.exists() and not options.overwrite:
         raise FileExistsError(f"{options.file} exists; pass --overwrite to replace it")
 
-    from torchsvm.export import export_onnx
+    from torchsvm.export import export_model
     from torchsvm.runs import open_model
 
     model, backbone = open_model(options.run)
@@ -24,5 +24,5 @@ def run(arguments: Sequence[str]) -> None:
         raise ValueError(
             "a run with a backbone exports as torch.onnx.export(load_network(run), ...)"
         )
-    export_onnx(model, options.file)
+    export_model(model, options.file)
     say(f"Wrote {options.file}")

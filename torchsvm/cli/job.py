@@ -29,6 +29,7 @@ from torchsvm.nn.svm import SVM
 from torchsvm.runs import open_model, pack_run, shaped
 from torchsvm.settings import Settings
 from torchsvm.tasks import Classification
+from torchsvm.tasks.tally import figure
 from torchsvm.training import fitting
 from torchsvm.training.checkpoints import (
     DATA_CHANGED,
@@ -155,13 +156,17 @@ class Job:
             self._say(
                 f"{len(self.sources.train):,} training rows; {self.sources.schema.describe()}"
             )
-        if isinstance(self.settings.class_weight, dict) and not self.is_end_to_end:
+        task = self.sources.schema.task if self.sources.schema else self.settings.task
+        has_classes = task in ("auto", Classification.name)
+        if self.is_end_to_end and not has_classes:
+            raise ValueError(f"end to end, the command trains only classifiers, not {task}")
+        if isinstance(self.settings.class_weight, dict) and has_classes and not self.is_end_to_end:
             weights = self._weights_by_class(self.settings.class_weight)
             self.settings = replace(self.settings, class_weight=weights)
 
     def _read(self, is_as_before: Callable[[Dataset], bool] | None = None) -> sources.Sources:
         options = self.may_fold, self.shows_progress and self.trainer.is_global_zero
-        found = sources.from_files(self.data, self.settings.seed, *options)
+        found = sources.from_files(self.data, self.settings.task, self.settings.seed, *options)
         # Up to release 0.3, `scale: auto` standardised flags with the rest, as `true` does.
         is_scaled = found.schema and self.data.scale == "auto" and any(found.schema.recipe[-1] != 1)
         if is_scaled and is_as_before and not is_as_before(found.train):
@@ -177,8 +182,9 @@ class Job:
             backbone.to(self.device)
             splits = [sources.features(backbone, rows) for rows in splits if rows is not None]
             if schema is not None:
-                splits = [collect_encoded(rows, len(schema.classes)) for rows in splits]
-        return SVMDataModule(*splits, schema=schema)
+                splits = [collect_encoded(rows, schema.strata) for rows in splits]
+                splits[0].groups = self.sources.train.groups
+        return SVMDataModule(*splits, task=self.settings.task, schema=schema)
 
     def _weights_by_class(self, given: dict[Any, float]) -> dict[Any, float]:
         """A config's labels are matched as a file's are. One that matches no class is a typo."""
@@ -298,7 +304,7 @@ class Job:
         backbone, metric = self.network.backbone, model.task.metric
         judge = Judge(model, backbone, self.data, self.sources)
         tallies = judge.tallies(self.settings, self.device)
-        reports = {name: model.task.report(tally) for name, tally in tallies.items()}
+        reports = {name: tally.report() for name, tally in tallies.items()}
         summary = {"model": model.about["model"]} | self.summary
         summary |= {f"{name}_{metric}": result[metric] for name, result in reports.items()}
         if self.sources.schema is not None:
@@ -314,13 +320,16 @@ class Job:
         )
         for name, result in reports.items():
             folded = f", in {sources.FOLDS} folds" * self.sources.is_folded
-            print(f"{name} {metric} {result[metric]:.4f} on {result['rows']:,} rows{folded}")
+            shown = "outliers" if result[metric] is None and "outliers" in result else metric
+            print(f"{name} {shown} {figure(result[shown])} on {result['rows']:,} rows{folded}")
         train = None if self.is_end_to_end else self.datamodule.sets["train"]
         judge.warn_of_guessing(tallies, train)
         if self.config.plots:
             from torchsvm.cli.pictures import draw
 
-            draw(self.folder.path, model, self.metrics, train if backbone is None else None)
+            draw(
+                self.folder.path, model, self.metrics, tallies, train if backbone is None else None
+            )
 
     def _say(self, text: str) -> None:
         if self.trainer.is_global_zero:

@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from torchsvm.cli import sources
 from torchsvm.cli.config import DataSettings
 from torchsvm.data import Dataset
+from torchsvm.data.collect import split_batch
 from torchsvm.model.fitted import Model
 from torchsvm.runs import through
 from torchsvm.settings import Settings
+from torchsvm.tasks.tally import Tally
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.fitting import Device, fit
 
@@ -27,31 +29,36 @@ class Judge:
     data: DataSettings
     splits: sources.Sources
 
-    def tallies(self, settings: Settings, device: Device) -> dict[str, Tensor]:
+    def tallies(self, settings: Settings, device: Device) -> dict[str, Tally]:
         """Of each scored split. Folds are each scored by a model of their own."""
-        task, about = self.model.task, self.model.about
+        about, schema = self.model.about, self.splits.schema
         if about.get("converged") is False:  # whatever stopped the model stops the folds' too
             settings = replace(settings, max_iter=max(about["steps"], 1))
         tallies = {
-            name: task.tally(self.model.predict, self._batches(name, rows))
+            name: self.model.tally(self._batches(name, rows))
             for name, rows in self.splits.scored.items()
         }
+        how: dict[str, Any] = {
+            "is_trial": True,
+            "calibrates": self.model.task.strata > 2,
+        }  # to rank by
         for train, held in (
-            sources.file_folds(self.data, settings.seed) if self.splits.is_folded else ()
+            sources.file_folds(self.data, settings.task, settings.seed)
+            if self.splits.is_folded
+            else ()
         ):
-            trial = fit(settings, SVMDataModule(train, task=task), device, is_trial=True).model
-            tally = task.tally(trial.predict, self._batches("holdout", held))
-            tallies["holdout"] = tallies.get("holdout", 0) + tally
+            trial = fit(settings, SVMDataModule(train, schema=schema), device, **how).model
+            tallies["holdout"] = trial.tally(self._batches("holdout", held), tallies.get("holdout"))
         return tallies
 
-    def warn_of_guessing(self, tallies: dict[str, Tensor], train: Dataset | None) -> None:
+    def warn_of_guessing(self, tallies: dict[str, Tally], train: Dataset | None) -> None:
         """With no scored split, `train` stands in: failing on its own rows, it will on any."""
         if not tallies and train is not None:
             some = np.random.default_rng(0).choice(len(train), min(len(train), SAMPLED_ROWS), False)
             batches = [train.take(np.sort(some))]
-            tallies = {"training": self.model.task.tally(self.model.predict, batches)}
+            tallies = {"training": self.model.tally(batches)}
         for split, tally in tallies.items():
-            if guess := self.model.task.guess(tally):
+            if guess := tally.guess():
                 warnings.warn(
                     f"on the {split} rows, the model is no better than guessing, beyond luck: "
                     f"{guess}. Check the target and the columns in use, or try torchsvm tune",
@@ -61,9 +68,9 @@ class Judge:
     def _batches(self, split: str, rows: Any) -> Iterable[Any]:
         schema, encode = self.splits.schema, self.model.task.encode
         if schema is None:  # a loader's targets are not encoded yet
-            return (
-                (x, encode(np.asarray(y))) for x, y, *_ in sources.features(self.backbone, rows)
-            )
+            has_targets = self.model.task.name != "one_class"
+            batches = sources.features(self.backbone, rows)
+            return ((x, encode(y)) for x, y, *_ in (split_batch(b, has_targets) for b in batches))
         if split == "holdout":
             return sources.features(self.backbone, rows)
         return through(self.backbone, sources.as_streamed(self.data, split, schema))

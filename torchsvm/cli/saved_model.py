@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchsvm.cli import COMMANDS
@@ -24,7 +25,7 @@ FILE_OPTIONS = {
 
 def make_parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"torchsvm {command}", description=COMMANDS[command])
-    parser.add_argument("run", help="a run folder, or a folder that SVC.save wrote")
+    parser.add_argument("run", help="a run folder, a folder that save wrote, or LIBSVM's .model")
     parser.add_argument("files", nargs="+", help="files, folders or globs; - is standard input")
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, cuda:1, ...")
     for name, meaning in FILE_OPTIONS.items():
@@ -39,9 +40,13 @@ def make_parser(command: str) -> argparse.ArgumentParser:
 def open_run(options: argparse.Namespace, labels: bool) -> tuple["Model", Iterator[Any]]:
     """The model, and the files' rows as its SVM takes them."""
     from torchsvm.data import Column, Schema, stream
+    from torchsvm.model.libsvm_file import is_libsvm_file, read_for_libsvm_rows
     from torchsvm.runs import open_model, through
 
-    model, backbone = open_model(options.run)
+    path = Path(options.run)
+    model, backbone = (
+        (read_for_libsvm_rows(path), None) if is_libsvm_file(path) else open_model(path)
+    )
     try:
         for module in filter(None, (model.svm, backbone)):
             module.to(options.device)
@@ -56,13 +61,16 @@ def open_run(options: argparse.Namespace, labels: bool) -> tuple["Model", Iterat
             raise ValueError("this run was not trained from files; use torchsvm.load_network")
         columns = tuple(Column(name, "number") for name in model.feature_names or ())
         if columns:
-            columns += (Column(options.target or "label", "label"),)
+            columns += (Column("label", "label"),)
         schema = Schema(
             model.task.labels,
             model.svm.in_features,
             columns,
             bool(columns),
             is_sparse=model.is_sparse,
+            task=model.task.name,
         )
+    if not labels:
+        options.id = reading["id"] = schema.id_column if options.id is None else options.id or None
     batches = stream(options.files, schema, labels, progress=True, **reading)
     return model, through(backbone, batches)

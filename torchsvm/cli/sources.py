@@ -33,19 +33,19 @@ class Sources:
         return self.scored.get("val", self.scored.get("holdout"))
 
 
-def from_files(data: DataSettings, seed: int, may_fold: bool, progress: bool) -> Sources:
+def from_files(data: DataSettings, task: str, seed: int, may_fold: bool, progress: bool) -> Sources:
     if data.train is None:
         raise ValueError(
             "there is nothing to train on: give --data.train, --datamodule or --config"
         )
-    train, held_out, schema = _read(data, progress=progress)
+    train, held_out, schema = _read(data, task, progress=progress)
     is_auto = data.holdout == "auto" and data.val is None and data.test is None
     is_folded = is_auto and may_fold and len(train) <= MAX_FOLDED_ROWS
     if is_auto and not is_folded:
         limit = {"holdout": HELD_OUT_SHARE, "max_holdout_rows": MAX_HELD_OUT_ROWS}
-        train, held_out, schema = _read(data, seed=seed, **limit)
+        train, held_out, schema = _read(data, task, seed=seed, **limit)
     elif data.holdout not in ("auto", 0):
-        train, held_out, schema = _read(data, seed=seed, holdout=data.holdout)
+        train, held_out, schema = _read(data, task, seed=seed, holdout=data.holdout)
     scored: dict[str, Any] = {} if held_out is None else {"holdout": held_out}
     for split in ("val", "test"):
         if (files := getattr(data, split)) is not None:
@@ -53,10 +53,10 @@ def from_files(data: DataSettings, seed: int, may_fold: bool, progress: bool) ->
     return Sources(train, scored, schema, is_folded)
 
 
-def file_folds(data: DataSettings, seed: int) -> Iterator[tuple[Dataset, Dataset]]:
+def file_folds(data: DataSettings, task: str, seed: int) -> Iterator[tuple[Dataset, Dataset]]:
     """Stratified folds, each encoded by what its own training rows teach."""
     for fold in range(FOLDS):
-        train, held_out, _ = _read(data, holdout=1 / FOLDS, seed=seed, fold=fold)
+        train, held_out, _ = _read(data, task, holdout=1 / FOLDS, seed=seed, fold=fold)
         if held_out is not None:
             yield train, held_out
 
@@ -89,9 +89,9 @@ def features(backbone: nn.Module | None, rows: Any) -> Iterable[Any]:
     return extract(nn.Identity() if backbone is None else backbone, rows)
 
 
-def _read(data: DataSettings, **choices: Any) -> tuple[Dataset, Dataset | None, Schema]:
+def _read(data: DataSettings, task: str, **choices: Any) -> tuple[Dataset, Dataset | None, Schema]:
     assert data.train is not None
-    return read_training_data(data.train, scale=data.scale, **choices, **_options(data))
+    return read_training_data(data.train, task=task, scale=data.scale, **choices, **_options(data))
 
 
 def _options(data: DataSettings) -> dict[str, Any]:

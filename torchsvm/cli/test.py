@@ -11,11 +11,9 @@ def run(arguments: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, not a table")
     options = parser.parse_args(arguments)
     model, batches = open_run(options, labels=True)
-
-    from torchsvm.tasks.confusion import table
-
-    task = model.task
-    result = task.report(task.tally(model.predict, batches))
-    if result["rows_with_unknown_labels"] == result["rows"]:
-        raise ValueError(f"none of the labels is one that the model knows: {task.labels[:12]}")
-    print(json.dumps(result) if options.json else table(result))
+    if not (tally := model.tally(batches)).rows:
+        raise ValueError("every label is missing")
+    if (result := tally.report()).get("rows_with_unknown_labels") == tally.rows:
+        known = model.task.labels[:12]
+        raise ValueError(f"none of the labels is one that the model knows: {known}")
+    print(json.dumps(result) if options.json else tally.table())

@@ -8,6 +8,7 @@ from torchsvm.cli import say
 from torchsvm.cli.config import dump, make_parser, parse
 from torchsvm.cli.job import Job
 from torchsvm.cli.run_folder import Record
+from torchsvm.estimators.scoring import scoring_by
 from torchsvm.training.search import search
 
 
@@ -23,18 +24,21 @@ class TuningJob(Job):
         """Search, and note the winner in the run's config, so that it is never searched again."""
         self.datamodule.setup()
         grid, train = record.grid or {}, self.datamodule.sets["train"]
+        task, metric = self.datamodule.task, grid.get("metric")
         best, candidates = search(
             self.settings,
             train,
-            self.datamodule.task,
+            task,
             C=grid["C"],
             gamma=grid["gamma"],
             cv=grid["folds"],
+            scoring=None if metric in (None, task.metric) else scoring_by(metric, task.strata),
             device=self.device,
             progress=self.shows_progress,
         )
         chosen = ", ".join(f"{name} {value:g}" for name, value in best.params.items())
-        say(f"Best of {len(candidates)}: {chosen}, with {best.accuracy:.4f} across the folds")
+        figure = f"{best.metric} {best.score:.4f}"
+        say(f"Best of {len(candidates)}: {chosen}, with {figure} across the folds")
         self.settings = replace(self.settings, **best.params)
         for name, value in best.params.items():
             self.config.model[name] = value
@@ -53,4 +57,7 @@ def run(arguments: Sequence[str]) -> None:
         "--search.gamma", type=values, help="values to try; by default around scale"
     )
     parser.add_argument("--search.folds", type=int, default=5, help="cross-validation folds")
+    parser.add_argument(
+        "--search.metric", type=str | None, help="any of scikit-learn's scorers, by its name"
+    )
     TuningJob(parser, parse(parser, arguments)).run()

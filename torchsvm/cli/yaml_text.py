@@ -10,10 +10,8 @@ POSITION = re.compile(r"0|-?[1-9]\d*")  # a column may be given by its place
 # These hold labels, column names or cells of the user's own data.
 WORD_OPTIONS = (
     "model.class_weight",
-    *(
-        f"data.{name}"
-        for name in ("target", "sheet", "missing", "categorical", "numeric", "ignore")
-    ),
+    *(f"data.{name}" for name in ("target", "id", "weight", "group", "sheet", "missing")),
+    *(f"data.{name}" for name in ("categorical", "numeric", "ignore")),
 )
 
 

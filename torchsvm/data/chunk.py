@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any, SupportsInt
 
 import numpy as np
@@ -13,12 +14,13 @@ from scipy import sparse
 
 from torchsvm.data.errors import DataError, listing
 from torchsvm.data.notation import Notation
-from torchsvm.data.options import ReadOptions
+from torchsvm.data.options import ReadOptions, Target
 from torchsvm.data.spelling import Lookup, fold_name
 
 CHUNK_VALUES = 1 << 19  # 4 MB as float64, like a block of text
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 USUAL_TARGETS = ("label", "labels", "target", "class", "y")
+_SLICE = re.compile(r"(-?\d+)?:(-?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,11 @@ class Chunk:
     x: Any  # a pyarrow Table, a 2-D array or a CSR array
     file: str
     locate: Callable[[int], str]  # from a row of `x` to "line 12" or "row 12"
-    labels: Any = None  # a pyarrow array, where the format keeps labels apart
+    labels: Any = None  # a pyarrow array, or a table of several, where the format keeps them apart
     named: bool = False  # whether the columns have names of their own
     open_ended: bool = False  # LIBSVM text: indices are as written, and the width is not stated
     notation: Notation = field(default_factory=lambda: Notation(ReadOptions()))
-    target: int | None = None  # the column that has or had the labels, if the format has a rule
+    target: Sequence[int] = ()  # the columns that have or had the labels, if the format has a rule
 
     @property
     def is_table(self) -> bool:
@@ -60,30 +62,37 @@ class Chunk:
         known = listing(names) if self.named else f"unnamed, numbered 0 to {len(names) - 1}"
         raise DataError(f"{self.file} has no column {column!r}. Its columns are {known}.")
 
-    def target_position(self, target: str | int | None) -> int:
+    def target_positions(self, target: Target, is_optional: bool = False) -> list[int]:
         """Where the labels are: as told, else under the one usual name, else last if unnamed."""
         if target is not None:
-            return self.position(target)
-        if self.target is not None:
-            return self.target
+            parts = [target] if isinstance(target, str | int) else target
+            return list(dict.fromkeys(found for part in parts for found in self._positions(part)))
+        if self.target and not is_optional:
+            return list(self.target)
         if not self.named:
-            return self.position(-2 if self.ends_blank else -1)
+            return [] if is_optional else [self.position(-2 if self.ends_blank else -1)]
         usual = [found for found in map(Lookup(self.names), USUAL_TARGETS) if found >= 0]
-        if len(usual) != 1:
+        if len(usual) > 1 or not (usual or is_optional):
             raise DataError(
                 f"{self.file}: set `target` to the column that holds the labels. "
                 f"The columns are {listing(self.names)}."
             )
-        return usual[0]
+        return usual
 
-    def with_labels_from(self, position: int) -> "Chunk":
-        """The chunk with this column moved from `x` to `labels`."""
-        if self.is_table:
-            return replace(self, x=self.x.remove_column(position), labels=self.x[position])
+    def with_labels_from(self, positions: Sequence[int]) -> "Chunk":
+        """The chunk with these columns, if any, moved from `x` to `labels`."""
+        if not positions:
+            return self
         if sparse.issparse(self.x):
             raise DataError(f"{self.file} has no labels. Save them beside it, as y.npy for x.npz.")
-        labels = as_column(self.x[:, position])
-        return replace(self, x=np.delete(self.x, position, axis=1), labels=labels)
+        if self.is_table:
+            x = self.x.select(sorted(set(range(self.x.shape[1])) - set(positions)))
+            columns = [self.x[position] for position in positions]
+        else:
+            x = np.delete(self.x, list(positions), axis=1)
+            columns = [as_column(self.x[:, position]) for position in positions]
+        names = self.names
+        return replace(self, x=x, labels=as_labels(columns, [names[place] for place in positions]))
 
     def as_table(self) -> "Chunk":
         if self.is_table:
@@ -92,6 +101,29 @@ class Chunk:
             raise DataError(f"{self.file} is LIBSVM text, but the training data was a table.")
         x = self.x.toarray() if sparse.issparse(self.x) else self.x
         return replace(self, x=pa.table([as_column(column) for column in x.T], self.names))
+
+    def _positions(self, column: str | int) -> list[int]:
+        """A column that has just this name comes before anything else that it could mean."""
+        names, text = self.names, str(column)
+        find = Lookup(names, fold_name)
+        if find(column) < 0:
+            if ends := _SLICE.fullmatch(text):
+                first, stop = (int(end) if end else None for end in ends.groups())
+                return list(range(len(names))[first:stop]) or [self.position(column)]
+            pattern, vector = text.casefold(), text.casefold() + "["
+            folded = enumerate(name.casefold() for name in names)
+            if like := [i for i, n in folded if fnmatchcase(n, pattern) or n.startswith(vector)]:
+                return like
+            if "," in text:
+                return [
+                    found for part in text.split(",") for found in self._positions(part.strip())
+                ]
+        return [self.position(column)]
+
+
+def as_labels(columns: Sequence[Any], names: Sequence[str]) -> Any:
+    """For `Chunk.labels`."""
+    return pa.table(columns, names) if len(columns) > 1 else next(iter(columns), None)
 
 
 def rows_from(start: int) -> Callable[[int], str]:

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from torchsvm.data.errors import DataError
+from torchsvm.strata import strata_of
 
 Matrix: TypeAlias = np.ndarray | sparse.csr_array
 CACHED_VALUES = 1 << 17  # a block of this many float64 values stays in the CPU's cache
@@ -33,6 +34,7 @@ class Dataset(ABC):
     on_disk = False
     scratch: Path | None = None  # a folder with room for a copy of the rows
     weight: np.ndarray | None = None  # of each row
+    groups: np.ndarray | None = None  # a number for each row; no hold-out may part equal ones
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -41,9 +43,14 @@ class Dataset(ABC):
     def take(self, indices: np.ndarray) -> Batch:
         """The rows at `indices`, in that order."""
 
+    def targets_of(self, indices: np.ndarray) -> np.ndarray:
+        return self.take(indices).y
+
     def strata_of(self, indices: np.ndarray) -> np.ndarray:
         """The stratum of each of these rows. For classes, that is the target itself."""
-        return self.take(indices).y
+        if self.num_strata == 1:
+            return np.zeros(len(indices), np.int64)
+        return strata_of(self.targets_of(indices))
 
     def load(self) -> Batch:
         """All rows at once."""
@@ -59,8 +66,9 @@ class Dataset(ABC):
     def stratum_sizes(self) -> np.ndarray:
         """Rows in each stratum. Those with an unknown target (-1) count nowhere."""
         counts = np.zeros(self.num_strata, np.int64)
-        for _, y, _ in self.small_blocks():
-            counts += np.bincount(y[y >= 0], minlength=self.num_strata)
+        for start in range(0, len(self), CACHED_VALUES):
+            strata = self.strata_of(np.arange(start, min(start + CACHED_VALUES, len(self))))
+            counts += np.bincount(strata[strata >= 0], minlength=self.num_strata)
         return counts
 
     @cached_property
@@ -116,7 +124,7 @@ class ArrayDataset(Dataset):
     def __init__(self, x: Any, y: Any, num_strata: int, weight: Any = None) -> None:
         x = sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x)
         self.x = x if x.dtype in (np.float32, np.float64) else x.astype(np.float32)
-        self.y = np.asarray(y, np.int64)
+        self.y = np.asarray(y, np.int64 if np.ndim(y) == 1 else None)
         self.weight = None if weight is None else np.asarray(weight, self.x.dtype)
         self.num_features = x.shape[1]
         self.num_strata = num_strata
@@ -130,7 +138,7 @@ class ArrayDataset(Dataset):
         x = self.x[indices] if self.is_sparse else np.ascontiguousarray(self.x[indices])
         return Batch(x, self.y[indices], None if self.weight is None else self.weight[indices])
 
-    def strata_of(self, indices: np.ndarray) -> np.ndarray:
+    def targets_of(self, indices: np.ndarray) -> np.ndarray:
         return self.y[indices]
 
     def largest_square_distance(self, origin: np.ndarray | None, rows: int) -> float:
@@ -147,7 +155,7 @@ class ArrayDataset(Dataset):
 
     def check(self) -> None:
         """Refuse rows that nothing can be learned from."""
-        if self.x.ndim != 2 or self.y.shape != self.x.shape[:1]:
+        if self.x.ndim != 2 or self.y.shape[:1] != self.x.shape[:1]:
             raise DataError(
                 f"Expected rows and a label each, got {self.x.shape} and {self.y.shape}."
             )
@@ -159,7 +167,3 @@ class ArrayDataset(Dataset):
         x = self.x if self.is_sparse else np.require(self.x, requirements=("C", "W"))
         weight = None if self.weight is None else np.require(self.weight, requirements=("C", "W"))
         return Batch(x, np.require(self.y, requirements=("C", "W")), weight)
-
-    @cached_property
-    def stratum_sizes(self) -> np.ndarray:
-        return np.bincount(self.y[self.y >= 0], minlength=self.num_strata)

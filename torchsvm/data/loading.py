@@ -1,11 +1,13 @@
 """From files to datasets and batches: the entry points."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from torchsvm.data.chunk import Chunk
@@ -15,21 +17,23 @@ from torchsvm.data.options import ReadOptions
 from torchsvm.data.readers import read_chunks
 from torchsvm.data.readers.files import Source, find_files
 from torchsvm.data.readers.request import ReadRequest
-from torchsvm.data.sampling import holdout_masks, holdout_sizes, spans
+from torchsvm.data.sampling import group_places, holdout_masks, holdout_sizes, spans
 from torchsvm.data.schema import Schema
 from torchsvm.data.store.cache import cached_store
 from torchsvm.data.store.dataset import StoredDataset
-from torchsvm.data.store.files import StoreWriter
+from torchsvm.data.store.files import Store, StoreWriter
 from torchsvm.data.store.holdout import split_rows
-from torchsvm.data.table.class_target import StoredTarget
 from torchsvm.data.table.encoder import ChunkEncoder
 from torchsvm.data.table.ingest import write_store
 from torchsvm.data.table.schema_fitting import Scale, fit_schema
+from torchsvm.data.table.target import OtherTaskError
+from torchsvm.data.table.targets import TASK_NAMES, StoredTarget
 
 
 def read_training_data(
     source: Source,
     *,
+    task: str = "auto",
     scale: Scale = "auto",
     holdout: float = 0.0,
     max_holdout_rows: int | None = None,
@@ -43,8 +47,9 @@ def read_training_data(
 
     Args:
         source: A file, a folder, a glob, or a list of these.
+        task: What the labels are for, by its name in `Settings`. "auto" works it out.
         scale: Whether to standardise; "auto" does so if the columns are on different scales.
-        holdout: The share of each class to keep from training, and from the schema.
+        holdout: The share of each class, or of the groups, to keep from training and the schema.
         max_holdout_rows: Lowers that share, so that about this many rows at most are held out.
         seed: Picks the held-out rows.
         fold: Each fold of a seed holds out the next share of the rows.
@@ -56,31 +61,48 @@ def read_training_data(
         raise DataError(f"`scale` must be true, false or 'auto', not {scale!r}.")
     if not 0 <= holdout < 1:
         raise DataError(f"`holdout` must be at least 0 and less than 1, not {holdout}.")
+    if task not in TASK_NAMES:
+        raise DataError(f"`task` is one of {TASK_NAMES}, not {task!r}.")
     files, reading = find_files(source), ReadOptions(**options)
 
-    def build(writer: StoreWriter) -> None:
-        write_store(_chunks(files, ReadRequest.for_training(reading), progress), reading, writer)
+    def build(writer: StoreWriter, task: str = task) -> None:
+        chunks = _chunks(files, ReadRequest.for_training(reading, task), progress)
+        try:
+            with closing(chunks):
+                write_store(chunks, reading, task, writer)
+        except OtherTaskError as found:
+            writer.start_again()
+            build(writer, found.task)
 
-    store = cached_store(files, asdict(reading), build, cache_dir)
-    target = StoredTarget(store.notes["target"])
+    store = cached_store(files, [asdict(reading), task], build, cache_dir)
+    target = StoredTarget(store.notes["target"], len(store))
     if max_holdout_rows is not None:
         holdout = min(holdout, max_holdout_rows / len(store))
-    strata, sizes = target.stratum_of_code, target.stratum_sizes
-    held = holdout_sizes(sizes, holdout, fold)
-    rows = held_rows = None
-    if held.any():
-        blocks = (strata[store.labels[span]] for span in spans(len(store)))
-        rows, held_rows = split_rows(
-            store, holdout_masks(blocks, sizes, held, seed, fold * holdout)
-        )
-    schema, encode, variance = fit_schema(store, rows, target.classes, scale, reading)
-    train = StoredDataset(store, schema, rows, encode, strata)
-    train.stratum_sizes = sizes - held
+    rows, held_rows = _split(store, target, holdout, seed, fold)
+    schema, encode, variance = fit_schema(store, rows, scale, reading)
+    train = StoredDataset(store, schema, rows, encode, target.decode)
     if variance is not None:
         train.variance = variance
     if held_rows is None:
+        train.stratum_sizes = target.stratum_sizes
         return train, None, schema
-    return train, StoredDataset(store, schema, held_rows, encode, strata), schema
+    held = StoredDataset(store, schema, held_rows, encode, target.decode)
+    train.stratum_sizes = target.stratum_sizes - held.stratum_sizes
+    return train, held, schema
+
+
+def _split(
+    store: Store, target: StoredTarget, share: float, seed: int, fold: int
+) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
+    """The training rows and the held-out ones, if there are some of each."""
+    if store.groups is not None and share:
+        is_held = np.floor(group_places(store.groups, seed) / share) == fold
+        is_split = is_held.any() and not is_held.all()
+        return split_rows(store, [is_held]) if is_split else (None, None)
+    if not (held := holdout_sizes(target.stratum_sizes, share, fold)).any():
+        return None, None
+    blocks = (target.stratum_of_code[store.labels[span]] for span in spans(len(store)))
+    return split_rows(store, holdout_masks(blocks, target.stratum_sizes, held, seed, fold * share))
 
 
 def read_data(
@@ -110,14 +132,19 @@ def stream(
 ) -> Iterator[Batch]:
     """Rows encoded by `schema`, in file order, without a store. The source "-" is standard input.
 
-    `y` is `None` unless `labels` is set, and -1 for a label that training never saw.
+    With `labels`, `y` has the encoded targets, and -1 for a class that training never saw. Without,
+    it is `None`, or has the cells of the column that the option `id` names.
     """
     request = ReadRequest.after_training(ReadOptions(**options), schema)
     chunks = _chunks(find_files(source, allow_pipes=True), request, progress)
-    yield from ChunkEncoder(schema, request.target).batches(chunks, labels)
+    yield from ChunkEncoder(schema, request.target, None if labels else request.id).batches(
+        chunks, labels
+    )
 
 
-def _chunks(files: Sequence[Path], request: ReadRequest, progress: bool) -> Iterator[Chunk]:
+def _chunks(
+    files: Sequence[Path], request: ReadRequest, progress: bool
+) -> Generator[Chunk, None, None]:
     with tqdm(desc="Reading", unit=" rows", unit_scale=True, delay=1, disable=not progress) as bar:
         for chunk in read_chunks(files, request):
             yield chunk

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from torchsvm.data.errors import DataError
 
 MissingLabels = Literal["error", "drop", "keep"]
+Target = str | int | Sequence[str | int] | None
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,8 @@ class ReadOptions:
     """Each option left at its default is worked out from the file.
 
     Attributes:
-        target: The label column, by name or by position (0 is the first, -1 the last).
+        target: The label column, by name or by position (0 is the first, -1 the last). Several
+            columns are a list, a pattern such as "tag_*", or a slice of positions such as "-14:".
         header: Whether a text table starts with column names.
         separator: The character between fields.
         decimal: The decimal mark, "." or ",".
@@ -28,9 +30,12 @@ class ReadOptions:
         missing_labels: What a missing label does: "error" stops, "drop" leaves its row out, and
             "keep" takes a word such as NA for a class.
         sheet: The sheet of a workbook, by name.
+        id: A column that names the rows. It is no feature, and predictions repeat it.
+        weight: A column of weights: a row of weight 2 counts in training as two rows do.
+        group: A column whose equal values are always held out together.
     """
 
-    target: str | int | None = None
+    target: Target = None
     header: bool | None = None
     separator: str | None = None
     decimal: str | None = None
@@ -42,6 +47,9 @@ class ReadOptions:
     ignore: Sequence[str | int] = ()
     missing_labels: MissingLabels | None = None
     sheet: str | int | None = None
+    id: str | int | None = None
+    weight: str | int | None = None
+    group: str | int | None = None
 
     def __post_init__(self) -> None:
         for name in ("missing", "categorical", "numeric", "ignore"):

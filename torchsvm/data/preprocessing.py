@@ -68,11 +68,12 @@ class Preprocessing:
     their features are `(x - shift) / scale`, where an empty `shift` or `scale` is skipped.
 
     Attributes:
-        classes: The labels as given, in the order of their class indices.
+        classes: The labels as given, in the order of their class indices. For the other tasks,
+            what the task's `labels` are.
         has_header: Whether the names of `columns` came from the file.
         missing: The user's own words for a missing value.
         first_index: The LIBSVM index of the first feature.
-        label_position: The column that held the labels, in an array that had them inside.
+        label_position: Where the labels were, in an array that had them inside.
         encoding: That of later text files that are not UTF-8.
         missing_labels: As in `ReadOptions`, for later files.
         input_width: The width of sparse input that is mostly empty columns, and otherwise 0.
@@ -80,6 +81,10 @@ class Preprocessing:
             feature holds the norm of all the others, so that distances stay as they were.
         percent_is_unit: Whether "%" is checked like any unit. If not, "14%" is 0.14 in any column.
         notes: What the user should know about columns of plain numbers.
+        task: What the labels are for.
+        target_units: What the cells of each regression target are written in.
+        splits_at_spaces: Whether spaces part the labels in a cell, rather than punctuation.
+        id_column: The one that predictions repeat.
     """
 
     classes: list[Value]
@@ -89,7 +94,7 @@ class Preprocessing:
     missing: tuple[str, ...] = ()
     is_sparse: bool = False
     first_index: int = 1
-    label_position: int | None = None
+    label_position: int | tuple[int, ...] | None = None
     shift: tuple[float, ...] = ()
     scale: tuple[float, ...] = ()
     encoding: str = "utf-8"
@@ -98,6 +103,20 @@ class Preprocessing:
     used_columns: tuple[int, ...] = ()
     percent_is_unit: bool = False
     notes: tuple[str, ...] = ()
+    task: str = "classification"
+    target_units: tuple[str, ...] = ()
+    splits_at_spaces: bool = False
+    id_column: str | None = None
+
+    @property
+    def strata(self) -> int:
+        return len(self.classes) if self.task == "classification" else 1
+
+    @property
+    def target_columns(self) -> list[str]:
+        """Those of a table, in the order of the targets."""
+        names = [column.name for column in self.columns if column.kind == "label"]
+        return list(map(str, self.classes)) if len(names) > 1 else names
 
     @cached_property
     def inputs(self) -> list[Column]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from torchsvm.data.dataset import ArrayDataset, Batch, Dataset
+from torchsvm.strata import strata_of
 
 _BLOCK_ROWS = 1 << 18  # looked at together, so that memory stays flat
 
@@ -30,8 +31,8 @@ def standing_for(data: Dataset, some: Batch) -> ArrayDataset:
     """Some of its rows, weighted so that each stratum keeps its total and the problem its scale."""
     x, y, weight = some
     weight = np.ones(len(y)) if weight is None else weight
-    present = np.bincount(y, weight, data.num_strata).clip(1e-30)
-    return ArrayDataset(x, y, data.num_strata, weight * (data.total_weights / present)[y])
+    present = np.bincount(strata := strata_of(y), weight, data.num_strata).clip(1e-30)
+    return ArrayDataset(x, y, data.num_strata, weight * (data.total_weights / present)[strata])
 
 
 class Without(Dataset):
@@ -52,8 +53,8 @@ class Without(Dataset):
     def take(self, indices: np.ndarray) -> Batch:
         return self._data.take(indices + self._gaps.searchsorted(indices, "right"))
 
-    def strata_of(self, indices: np.ndarray) -> np.ndarray:
-        return self._data.strata_of(indices + self._gaps.searchsorted(indices, "right"))
+    def targets_of(self, indices: np.ndarray) -> np.ndarray:
+        return self._data.targets_of(indices + self._gaps.searchsorted(indices, "right"))
 
 
 def fold_numbers(labels: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -62,6 +63,20 @@ def fold_numbers(labels: np.ndarray, count: int, rng: np.random.Generator) -> np
     fold_of = np.empty(len(labels), int)
     fold_of[order[np.concatenate(_rows_by_stratum(labels[order]))]] = np.arange(len(labels)) % count
     return np.where(np.bincount(labels)[labels] < 2, -1, fold_of)
+
+
+def group_places(groups: np.ndarray, seed: int) -> np.ndarray:
+    """For each row, where its group lies from 0 to 1 when the groups are lined up at random."""
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order, places = np.random.default_rng(seed).permutation(len(sizes)), np.empty(len(sizes))
+    places[order] = (sizes[order].cumsum() - sizes[order] / 2) / len(groups)
+    return places[group_of]
+
+
+def group_folds(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """As `fold_numbers`, but a group's rows share their fold."""
+    folds = (group_places(groups, seed) * count).astype(int)
+    return folds if np.ptp(folds) else np.full(len(folds), -1)
 
 
 def holdout_sizes(sizes: np.ndarray, share: float, fold: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from torchsvm.data.table.extremes import EXTREME
 
 __all__ = ["Column", "Kind", "Schema"]
 
-VERSION = 2  # version 1 lacks some fields, whose defaults give their behaviour
+VERSION = 3  # earlier ones lack some fields, whose defaults give their behaviour
 
 
 Column.__module__ = __name__  # the name under which pickles hold it
@@ -62,7 +62,7 @@ class Schema(Preprocessing):
             summary += f"; labels from column {self.label_position}"
         if self.columns and not self.has_header:
             summary += "; no header"
-        lines = [f"{summary}; {len(self.classes):,} classes: {listing(self.classes, 12)}"]
+        lines = [f"{summary}; {self._task_in_words()}"]
         is_wide = len(self.columns) > most
         lines += [f"  {note}" for note in self.notes[:most]]
         shown = [c for c in self.columns if not is_wide or c.kind != "number" or EXTREME in c.note]
@@ -77,6 +77,18 @@ class Schema(Preprocessing):
                 f"  and {more:,} more columns, {len(numbers):,} of them numbers, {scaling}"
             )
         return "\n".join(lines)
+
+    def _task_in_words(self) -> str:
+        count, names = len(self.classes), listing(self.classes, 12)
+        normal = f", where {names} labels the normal rows; labels only judge the model" * bool(
+            count
+        )
+        return {
+            "classification": f"classification into {count:,} classes: {names}",
+            "regression": f"regression of {names}",
+            "multilabel": f"multilabel, with {count:,} labels: {names}",
+            "one_class": f"one_class{normal}",
+        }[self.task]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, without the fields that are at their defaults."""

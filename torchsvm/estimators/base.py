@@ -1,10 +1,11 @@
 """What the estimators of all tasks share: fitting, checking rows, and storing the model."""
 
 import os
-from dataclasses import fields
+import warnings
+from dataclasses import dataclass, fields
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -20,121 +21,125 @@ from torchsvm.model import pickles
 from torchsvm.model.fitted import Model
 from torchsvm.model.model_file import save_model
 from torchsvm.nn.local import LocalSVM
-from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.nn.svm import SVM
 from torchsvm.settings import Settings
-from torchsvm.tasks import Task
+from torchsvm.tasks import Task, task_of
 
 FLOATS = [np.float32, np.float64]
 DENSE_ENOUGH = 0.1  # of a sparse matrix's entries; filled in, it is at most five times the size
 UNCHECKED_VALUES = 1 << 16  # beyond, scikit-learn's checks take no time beside the scoring
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class Estimator(BaseEstimator):
-    """A subclass takes the fields of `Settings` as arguments, and says what its targets mean."""
+    """A subclass adds fields of `Settings` as its arguments, and says what its targets mean.
 
-    device: str | torch.device | None
-    kernel: Any
-    verbose: bool
-    random_state: Any
-    _model: Model
-    _memory: dict[str, Any] | None  # what `partial_fit` needs to go on
+    Attributes:
+        TASKS: The names of those that it can learn.
+        CALIBRATES: Whether its models get probabilities, if their task has any.
+    """
+
+    TASKS: ClassVar[tuple[str, ...]]
+    CALIBRATES: ClassVar[bool] = True
+
+    tol: float = Settings.tol
+    max_iter: int = -1
+    batch_size: int | None = None
+    memory_mb: float = Settings.memory_mb
+    random_state: Any = None
+    device: str | torch.device | None = None
+    verbose: bool | int = False
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Train on rows and targets, or on a DataLoader or IterableDataset of both."""
-        settings = self.settings()
-        return self._fit(settings, *self.training_rows(X, y, sample_weight), self._device_for(X))
+        self.settings()  # a bad argument is refused before the rows are read
+        return self.fit_rows(*self.training_rows(X, y, sample_weight), self._device_for(X))
+
+    def fit_rows(self, data: Dataset, task: Task, device: Any, **how: Any) -> Self:
+        """`fit`, for what `training_rows` gave."""
+        from torchsvm.training.datamodule import SVMDataModule
+        from torchsvm.training.fitting import fit
+        from torchsvm.training.incremental import memory_of
+
+        how |= {"progress": bool(self.verbose), "calibrates": self.CALIBRATES}
+        module = fit(self.settings(task), SVMDataModule(data, task=task), device, **how)
+        return self._adopt(
+            module.model, memory_of(module) if hasattr(self, "partial_fit") else None
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model for `torchsvm.load`, in place of any model in that folder."""
-        check_is_fitted(self)
-        save_model(self._model, folder)
+        save_model(self._whole_model(), folder)
 
     def export(self, file: str | os.PathLike[str]) -> None:
-        """Write the model as ONNX."""
-        from torchsvm.export import export_onnx
+        """Write the model as ONNX or, if the name ends in ``.model``, in LIBSVM's format."""
+        from torchsvm.export import export_model
 
-        check_is_fitted(self)
-        export_onnx(self._model, Path(file))
+        export_model(self._whole_model(), Path(file))
+
+    @classmethod
+    def from_sklearn(cls, fitted: Any) -> Self:
+        """The same model as a fitted SVM of scikit-learn's, without training."""
+        from torchsvm.model.from_sklearn import convert
+
+        return cls.from_model(convert(fitted))
 
     @classmethod
     def from_model(cls, model: Model, **changes: Any) -> Self:
         """An estimator with the settings that the model records, but for these changes."""
-        estimator = cls(**Settings.arguments_from_plain(model.about.get("settings", {})) | changes)
+        if model.task.name not in cls.TASKS:
+            raise TypeError(f"{cls.__name__} cannot hold a model of the task {model.task.name}")
+        recorded = Settings.arguments_from_plain(model.about.get("settings", {}))
+        given, names = cls._arguments_for(recorded) | changes, cls._get_param_names()
+        estimator = cls(**{name: value for name, value in given.items() if name in names})
         estimator.n_features_in_ = model.svm.in_features
+        estimator._had_sparse_rows = model.is_sparse
         if model.feature_names is not None:
             estimator.feature_names_in_ = np.array(model.feature_names, object)
         return estimator._adopt(model, None)
 
-    def settings(self) -> Settings:
-        """The arguments that decide the model, checked."""
-        values = {field.name: getattr(self, field.name) for field in fields(Settings)}
+    def settings(self, task: Task | None = None) -> Settings:
+        """The arguments that decide the model, checked. Some depend on the `task` of the rows."""
+        names = {field.name for field in fields(Settings)}
+        values = {k: v for k, v in self.get_params(deep=False).items() if k in names}
         if not isinstance(self.random_state, Integral | None):
             values["random_state"] = check_random_state(self.random_state).randint(2**31)
-        return Settings(**values)
+        return Settings(**values | self._own_settings(task))
 
     def training_rows(
         self, X: Any, y: Any, weight: Any, task: Task | None = None, reset: bool = True
     ) -> tuple[Dataset, Task]:
         """Checked rows with encoded targets, and their task."""
+        self._had_sparse_rows = sparse.issparse(X := _host(X))
         if isinstance(X, torch.utils.data.DataLoader | torch.utils.data.IterableDataset):
             from torchsvm.data.collect import collect
 
             if y is not None or weight is not None or task is not None:
                 raise ValueError("a loader goes to fit alone: its batches hold labels and weights")
-            data, labels = collect(X)
+            data, task = collect(X, self._task_of, "one_class" not in self.TASKS)
             self.n_features_in_ = data.num_features
             self.__dict__.pop("feature_names_in_", None)
-            return data, self._task_of(labels)
-        X, y = validate_data(
-            self, _host(X), _host(y), reset=reset, accept_sparse="csr", dtype=FLOATS
-        )
+            return data, task
+        X, y = self._checked(X, _host(y), reset)
         task = task or self._task_of(y)
-        if ((encoded := task.encode(y)) < 0).any():
+        if (encoded := task.encode(y)).ndim == 1 and (encoded < 0).any():
             unknown = np.unique(y[encoded < 0]).tolist()
             raise ValueError(f"y has labels that are not in classes: {unknown}")
-        if weight is not None:
-            weight = check_array(_host(weight), ensure_2d=False, input_name="sample_weight")
-            if weight.shape != y.shape:
-                raise ValueError(f"sample_weight has shape {weight.shape}, expected {y.shape}")
         if sparse.issparse(X):
             if X.nnz > DENSE_ENOUGH * X.shape[0] * X.shape[1]:
                 X = X.toarray()
-            elif self.kernel != "linear":  # products need no order, and sorting outlasts their fit
-                X = _canonical(X)
-        return ArrayDataset(X, encoded, task.strata, weight), task
+            elif getattr(self, "kernel", "linear") != "linear":
+                X = _canonical(X)  # products need no order, and sorting outlasts their fit
+        return ArrayDataset(X, encoded, task.strata, _checked_weights(weight, len(y))), task
+
+    @property
+    def model_(self) -> Model:
+        """The fitted model, which needs neither scikit-learn nor Lightning."""
+        return self._model
 
     @property
     def module_(self) -> SVM:
         return self._model.svm
-
-    @property
-    def support_(self) -> np.ndarray:
-        """Indices of the support vectors among the training rows, sorted by class."""
-        if self._model.support is None:
-            raise AttributeError("only an exact model has support vectors: use features='exact'")
-        return self._model.support.cpu().numpy()
-
-    @property
-    def support_vectors_(self) -> Any:
-        rows = self._expansion().basis.rows()  # type: ignore[union-attr, operator]
-        return rows.numpy(force=True) if isinstance(rows, Tensor) else rows
-
-    @property
-    def dual_coef_(self) -> np.ndarray:
-        """The support vectors' coefficients, laid out as in scikit-learn."""
-        return self._signed(self._expansion().coef.T)
-
-    @property
-    def coef_(self) -> np.ndarray:
-        if self.module_.basis is not None:
-            raise AttributeError("coef_ is only available with the linear kernel")
-        return self._signed(self.module_.coef.T)
-
-    @property
-    def intercept_(self) -> np.ndarray:
-        if isinstance(self.module_, LocalSVM):
-            raise AttributeError("a local model has an intercept for each cell: module_.cell_bias")
-        return self._signed(self.module_.bias)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
@@ -161,54 +166,77 @@ class Estimator(BaseEstimator):
             state["_model"], state["_memory"] = pickles.restore(state.pop("_stored"))
         super().__setstate__(state)
 
+    @classmethod
+    def _arguments_for(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """The inverse of `_own_settings`."""
+        return settings
+
+    def _own_settings(self, task: Task | None) -> dict[str, Any]:
+        """Those that are not arguments of the same name and meaning."""
+        return {}
+
     def _task_of(self, targets: np.ndarray) -> Task:
-        raise NotImplementedError
+        return task_of(targets, self.TASKS[0])
 
-    def _signed(self, values: Tensor) -> np.ndarray:
-        """The model's coefficients, with the sign that scikit-learn gives them."""
-        return as_array(values)
+    def _checked(self, X: Any, y: Any, reset: bool) -> tuple[Any, np.ndarray]:
+        """A single column of targets is taken for a vector, with scikit-learn's warning."""
+        if "one_class" in self.TASKS:
+            X = validate_data(self, X, reset=reset, **_row_checks(X))
+            return X, np.zeros(X.shape[0])
+        y = y.toarray() if sparse.issparse(y) else y
+        shape = () if y is None else np.asarray(y).shape
+        are_several = len(shape) == 2 and shape[1] > 1
+        return validate_data(self, X, y, reset=reset, multi_output=are_several, **_row_checks(X))
 
-    def _fit(self, settings: Settings, data: Dataset, task: Task, device: Any, **how: Any) -> Self:
-        from torchsvm.training.datamodule import SVMDataModule
-        from torchsvm.training.fitting import fit
-        from torchsvm.training.incremental import memory_of
-
-        module = fit(settings, SVMDataModule(data, task=task), device, progress=self.verbose, **how)
-        return self._adopt(module.model, memory_of(module))
-
-    def _fit_more(self, X: Any, y: Any, weight: Any, task: Task) -> Self:
+    def _fit_more(self, X: Any, y: Any, weight: Any, task: Task | None) -> Self:
         from torchsvm.training.incremental import learn_more
 
-        is_first, settings, device = (
-            not self.__sklearn_is_fitted__(),
-            self.settings(),
-            self._device_for(X),
-        )
-        data, _ = self.training_rows(X, y, weight, task, reset=is_first)
+        is_first, device = not self.__sklearn_is_fitted__(), self._device_for(X)
+        settings = self.settings()
+        data, task = self.training_rows(X, y, weight, task, reset=is_first)
         if is_first:
-            return self._fit(settings, data, task, device, feed="one pass")
+            return self.fit_rows(data, task, device, feed="one pass")
         if self._memory is None:  # starting afresh would silently throw the model away
             raise ValueError("partial_fit cannot go on from a loaded or converted model")
         return self._adopt(*learn_more(settings, self._model, self._memory, data, device))
 
     def _adopt(self, model: Model, memory: dict[str, Any] | None) -> Self:
         self._model, self._memory = model, memory
-        self.n_iter_ = model.about.get("steps", 0)
+        self.n_iter_: Any = model.about.get("steps", 0)
         self.converged_ = model.about.get("converged", True)
         if hasattr(self, "feature_names_in_"):
             model.feature_names = self.feature_names_in_.tolist()
         return self
 
-    def _expansion(self) -> SVM:
-        expansion = self._model.expansion or self._model.svm
-        if self._model.support is None:
-            raise AttributeError("this model keeps no support vectors: fit with features='exact'")
-        if not isinstance(expansion.basis, KernelBasis):
-            raise AttributeError(
-                "a saved linear model holds its weights, not its support vectors: they are the "
-                "training rows at support_. A pickle keeps them"
-            )
-        return expansion
+    def _whole_model(self) -> Model:
+        """One that predicts without the estimator."""
+        check_is_fitted(self)
+        return self._model
+
+    def _units(self) -> tuple[np.ndarray, np.ndarray]:
+        """The scale and the shift from the model's outputs to scikit-learn's decision values."""
+        scale, shift = self._model.task.units or ([1.0], [0.0])
+        return np.array(scale), np.array(shift)
+
+    def _in_units(self, coef: Tensor) -> np.ndarray:
+        """``(size, outputs)`` coefficients, laid out and scaled as in scikit-learn."""
+        return as_array(coef.T) * self._units()[0][:, None]
+
+    def _intercept(self) -> np.ndarray:
+        if isinstance(self.module_, LocalSVM):
+            raise AttributeError("a local model has an intercept for each cell: module_.cell_bias")
+        scale, shift = self._units()
+        return as_array(self.module_.bias) * scale + shift
+
+    def _decision_values(self, X: Any) -> np.ndarray:
+        """``(rows, outputs)``"""
+        rows = self._rows(X)
+        scale, shift = self._units()
+        return as_array(self._model.scores(rows)) * scale + shift
+
+    def _answers(self, X: Any) -> np.ndarray:
+        rows = self._rows(X)
+        return self._model.answers(rows)
 
     def _device_for(self, X: Any) -> str | torch.device | None:
         return self.device or (X.device if isinstance(X, Tensor) else None)
@@ -230,12 +258,29 @@ class Estimator(BaseEstimator):
             and not hasattr(self, "feature_names_in_")
         ):
             return X
-        X = validate_data(self, _host(X), reset=False, accept_sparse="csr", dtype=FLOATS)
+        X = validate_data(self, _host(X), reset=False, **_row_checks(X))
         return _canonical(X) if sparse.issparse(X) else X
 
 
 def as_array(values: Tensor) -> np.ndarray:
     return values.numpy(force=True).astype(np.float64, order="C")
+
+
+def _row_checks(X: Any) -> dict[str, Any]:
+    """Python's own numbers are double precision."""
+    return {"accept_sparse": "csr", "dtype": np.float64 if isinstance(X, list) else FLOATS}
+
+
+def _checked_weights(weight: Any, rows: int) -> np.ndarray | None:
+    if weight is None:
+        return None
+    weight = check_array(_host(weight), ensure_2d=False, input_name="sample_weight")
+    if weight.shape != (rows,):
+        raise ValueError(f"sample_weight has shape {weight.shape}, expected {(rows,)}")
+    if count := np.count_nonzero(weight < 0):
+        message = f"{count:,} sample weights are negative: as in LIBSVM, their rows are left out"
+        warnings.warn(message, stacklevel=4)
+    return weight.clip(0)
 
 
 def _host(values: Any) -> Any:

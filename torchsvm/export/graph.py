@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,14 +16,17 @@ from torchsvm.data.spelling import Lookup
 from torchsvm.export.tracing import OPSET, trace
 from torchsvm.files import write_atomically
 from torchsvm.model.fitted import Model
+from torchsvm.tasks import Classification, OneClass, Regression, Task
 
-OUTPUTS = ("label", "scores", "probabilities")
+LABEL, VALUE = "label", "prediction"
+OUTPUTS = (LABEL, "scores", "probabilities")
 INNER = "torchsvm/"  # keeps the graph's own names apart from a table's
 CHUNK_VALUES = 1 << 22  # in the largest tensor of one turn of the loop: 16 MB
 
 
-def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write a model that maps raw rows to ``label``, ``scores`` and ``probabilities``.
+def write_onnx(model: Model, path: Path) -> None:
+    """Write a model that maps raw rows to ``label``, ``scores`` and ``probabilities``; or,
+    in regression, to ``prediction``.
 
     It takes one matrix, ``input``; a table with categories takes a vector for each column.
 
@@ -40,23 +42,39 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
     )
     builder = Builder(proto)
     columns = model.schema.inputs if model.schema else []
-    raw = builder.read(columns, body.input[0].type.tensor_type)
-    scores, probabilities = builder.in_chunks(body, raw)
-    labels = np.array(model.task.labels)
-    if labels.dtype.kind in "UO":
-        labels = labels.astype(str).astype(object)
-    label = builder.add("Gather", labels, builder.add("ArgMax", scores, axis=1, keepdims=0))
-    types = [helper.np_dtype_to_tensor_dtype(labels.dtype)]
-    types += [output.type.tensor_type.elem_type for output in body.output]
-    for name, value, kind in zip(OUTPUTS, (label, scores, probabilities), types, strict=True):
-        if name == "probabilities" and model.calibration is None:
-            continue
-        shape: list[str | int] = ["rows"] if name == "label" else ["rows", len(labels)]
+    taken = [VALUE] if isinstance(model.task, Regression) else OUTPUTS
+    raw = builder.read(columns, body.input[0].type.tensor_type, taken)
+    tables = builder.in_chunks(body, raw)
+    kinds = [output.type.tensor_type.elem_type for output in body.output]
+    for name, value, kind, width in _outputs(builder, model.task, tables, kinds):
         proto.graph.node.append(helper.make_node("Identity", [value], [name]))
-        proto.graph.output.append(helper.make_tensor_value_info(name, kind, shape))
+        proto.graph.output.append(helper.make_tensor_value_info(name, kind, ["rows", *width]))
     properties = {"classes": model.task.labels, "columns": [column.name for column in columns]}
     helper.set_model_props(proto, {key: json.dumps(value) for key, value in properties.items()})
-    write_atomically(Path(path), proto.SerializeToString())
+    write_atomically(path, proto.SerializeToString())
+
+
+def _outputs(
+    builder: "Builder", task: Task, tables: list[str], kinds: list[int]
+) -> list[tuple[str, str, int, list[int]]]:
+    """Each output's name, value, type, and width if it has columns."""
+    scores, width, kind = tables[0], [len(task.labels)], TensorProto.INT64
+    first: tuple[str, str, int, list[int]]
+    if task.outputs == 1 and not isinstance(task, Classification):
+        scores, width = builder.add("Squeeze", scores, [1]), []
+    if isinstance(task, Regression):
+        return [(VALUE, scores, kinds[0], width)]
+    if isinstance(task, Classification):
+        labels = np.array(task.labels)
+        labels = labels.astype(str).astype(object) if labels.dtype.kind in "UO" else labels
+        label = builder.add("Gather", labels, builder.add("ArgMax", scores, axis=1, keepdims=0))
+        first = LABEL, label, helper.np_dtype_to_tensor_dtype(labels.dtype), []
+    else:
+        is_on = builder.add("Greater", scores, builder.add("Cast", np.zeros(()), to=kinds[0]))
+        off = np.array(-1 if isinstance(task, OneClass) else 0)
+        first = LABEL, builder.add("Where", is_on, np.array(1), off), kind, width
+    rest = zip(OUTPUTS[1:], [scores, *tables[1:]], kinds, strict=False)
+    return [first, *((*table, width) for table in rest)]
 
 
 class Builder:
@@ -72,7 +90,9 @@ class Builder:
         self.graph.node.append(helper.make_node(operator, names, [result], **attributes))
         return result
 
-    def read(self, columns: Sequence[Column], matrix: onnx.TypeProto.Tensor) -> str:
+    def read(
+        self, columns: Sequence[Column], matrix: onnx.TypeProto.Tensor, taken: Sequence[str]
+    ) -> str:
         """Declare the inputs, and join them into the `matrix` that the traced graph takes."""
         number = matrix.elem_type
         if not any(column.categories for column in columns):
@@ -81,7 +101,7 @@ class Builder:
         names, vectors = {column.name for column in columns}, []
         for column in columns:
             name = column.name
-            while name in ("", *OUTPUTS) or (name != column.name and name in names):
+            while name in ("", *taken) or (name != column.name and name in names):
                 name += "_"
             vector = self._input(name, TensorProto.STRING if column.categories else number)
             if column.categories:

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from torchsvm.model.encoding import Encoding
 from torchsvm.model.fitted import Model
-from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import KernelBasis
 
@@ -27,27 +26,32 @@ _EXPORTING = threading.Lock()  # two at once would each restore the other's sile
 
 
 class Prediction(nn.Module):
-    """Raw rows to class scores and probabilities, on a copy of the model."""
+    """Raw rows to scores and any probabilities, on a copy of the model."""
 
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
         super().__init__()
         schema = model.schema
         self.encoding = nn.Identity() if schema is None else Encoding(schema, dtype)
         self.svm = copy.deepcopy(model.svm).cpu()
-        self.calibration = copy.deepcopy(model.calibration or Calibration()).cpu()
-        self.task = model.task
+        self.calibration = model.calibration and copy.deepcopy(model.calibration).cpu()
+        self.task, units = model.task, zip(*model.task.units or (), strict=True)
+        self.is_wide = any(abs(shift) > FLOAT32_REACH * scale for scale, shift in units)
         for module in self.svm.modules():
             for name, values in list(module.named_buffers(recurse=False)):
                 setattr(module, name, values.to_dense())
 
-    def forward(self, raw: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, raw: Tensor) -> tuple[Tensor, ...]:
         scores = self.svm.column_scores(self.encoding(raw))
-        probabilities = self.task.probabilities(self.calibration, scores)
-        return self.task.label_scores(scores).to(raw.dtype), probabilities.to(raw.dtype)
+        if self.is_wide:
+            return (self.task.label_scores(scores.double()),)
+        tables = [self.task.label_scores(scores)]
+        if self.calibration is not None:
+            tables.append(self.task.probabilities(self.calibration, scores))
+        return tuple(table.to(raw.dtype) for table in tables)
 
 
 def trace(model: Model) -> onnx.GraphProto:
-    """A graph from a matrix of raw values, with categories as indices, to the two score tables."""
+    """A graph from a matrix of raw values, with categories as indices, to the score tables."""
     _check_size(model)
     schema = model.schema
     width = (len(schema.inputs) or schema.input_width) if schema else 0

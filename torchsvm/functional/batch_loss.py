@@ -125,7 +125,7 @@ def _check_shapes(
     before, after = tuple(scores.shape[:class_dim]), tuple(scores.shape[class_dim + 1 :])
     rows, soft = (*before, *after), (*before, classes, *after)
     if target.shape != (soft if target.is_floating_point() else rows):
-        hint = "; multi-hot targets are not supported" if target.shape == soft else ""
+        hint = "; multi-hot targets need MultilabelHingeLoss" if target.shape == soft else ""
         raise ValueError(
             f"scores of shape {tuple(scores.shape)}, with classes in dimension {class_dim}, need "
             f"integer labels of shape {rows} or probabilities of shape {soft}, "
@@ -163,7 +163,7 @@ def _check_shares(shares: Tensor) -> None:
     """A row that sums to less than 1 is allowed: it counts for less, and zeros mask it."""
     rule = (
         "a soft target must share one label among the classes, with no entry below 0 and a sum of "
-        "at most 1; multi-hot targets, with several labels a row, are not supported"
+        "at most 1; multi-hot targets, with several labels a row, need MultilabelHingeLoss"
     )
     wrong = (shares.sum(1) > 1 + SHARE_TOLERANCE) | (shares.amin(1) < -SHARE_TOLERANCE)
     if not _is_readable(shares):

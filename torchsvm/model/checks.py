@@ -10,6 +10,7 @@ from torchsvm.data.schema import Kind, Schema
 from torchsvm.model.fitted import Model
 from torchsvm.settings import Settings
 from torchsvm.tasks import restore_task
+from torchsvm.tasks.task import require
 
 
 def check_description(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -20,47 +21,47 @@ def check_description(description: dict[str, Any], tensors: dict[str, Tensor]) -
         description["class_sizes"],
     )
     coef = tensors["coef"]
-    _require("classes", _is_list_of(task.labels, str | int | float))
-    _require("classes or strategy", task.outputs == len(tensors["bias"]))
-    _require("class_sizes", coef.shape[1] == (task.outputs if sizes is None else task.slots))
+    require("classes", _is_list_of(task.labels, str | int | float))
+    require("classes or strategy", task.outputs == len(tensors["bias"]))
+    require("class_sizes", coef.shape[1] == (task.outputs if sizes is None else task.slots))
     if sizes is not None:
-        _require("class_sizes", _is_list_of(sizes, int) and len(sizes) == task.strata)
-        _require("class_sizes", min(sizes) >= 0 and sum(sizes) == len(coef))
+        require("class_sizes", _is_list_of(sizes, int) and len(sizes) == task.strata)
+        require("class_sizes", min(sizes) >= 0 and sum(sizes) == len(coef))
     has_basis = bool(tensors.keys() & {"centres", "centre_values", "frequencies"})
-    _require("kernel", has_basis == (description["kernel"] is not None))
-    _require("in_features", isinstance(width, int))
+    require("kernel", has_basis == (description["kernel"] is not None))
+    require("in_features", isinstance(width, int))
     if "centres" in tensors:
-        _require("in_features", width == tensors["centres"].shape[1])
+        require("in_features", width == tensors["centres"].shape[1])
     elif "frequencies" in tensors:
-        _require("in_features", width in tensors["frequencies"].shape)
+        require("in_features", width in tensors["frequencies"].shape)
     elif not has_basis:
-        _require("in_features", width == len(coef))
+        require("in_features", width == len(coef))
     options = [v for k, v in (description["kernel"] or {}).items() if k not in ("name", "custom")]
-    _require("kernel", _are_finite(options))
+    require("kernel", _are_finite(options))
 
 
 def check_model(model: Model, has_backbone: bool) -> None:
     task, width, names = model.task, model.svm.in_features, model.feature_names
     for name, values in model.calibration.named_buffers() if model.calibration else ():
         length = len(task.labels) if name == "offset" else task.outputs
-        _require("calibration", values.shape in ((), (length,)) and bool(values.isfinite().all()))
+        require("calibration", values.shape in ((), (length,)) and bool(values.isfinite().all()))
     known = {field.name for field in fields(Settings)}
-    _require("settings", model.about.get("settings", {}).keys() <= known)
-    _require("feature_names", names is None or (_is_list_of(names, str) and len(names) == width))
+    require("settings", model.about.get("settings", {}).keys() <= known)
+    require("feature_names", names is None or (_is_list_of(names, str) and len(names) == width))
     if (schema := model.schema) is not None:
-        _require("classes", schema.classes == task.labels)
-        _require("schema", schema.num_features == width or has_backbone)
+        require("classes", (schema.task, schema.classes) == (task.name, task.labels))
+        require("schema", schema.num_features == width or has_backbone)
         _check_schema(schema)
 
 
 def _check_schema(schema: Schema) -> None:
     for column in schema.columns:
         is_whole = column.kind in get_args(Kind) and isinstance(column.name, str)
-        _require(f"column {column.name!r}", is_whole and _is_list_of(column.categories, str))
+        require(f"column {column.name!r}", is_whole and _is_list_of(column.categories, str))
     *_, fill, shift, scale = schema.recipe
     for values in (fill, shift, scale):
-        _require("schema", len(values) in (0, schema.num_features) and _are_finite(values))
-    _require("schema", bool(scale.all()) and isinstance(schema.first_index, int))
+        require("schema", len(values) in (0, schema.num_features) and _are_finite(values))
+    require("schema", bool(scale.all()) and isinstance(schema.first_index, int))
 
 
 def _is_list_of(values: Any, kind: Any) -> bool:
@@ -70,8 +71,3 @@ def _is_list_of(values: Any, kind: Any) -> bool:
 def _are_finite(values: Any) -> bool:
     array = np.asarray(values)
     return array.ndim == 1 and array.dtype.kind in "biuf" and bool(np.isfinite(array).all())
-
-
-def _require(entry: str, holds: bool) -> None:
-    if not holds:
-        raise ValueError(f"the entry for {entry} does not fit the rest of the model")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypedDict
 
 import numpy as np
@@ -12,7 +13,9 @@ from torchsvm.data.schema import Schema
 from torchsvm.linalg import chunks, full_precision
 from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.svm import SVM
+from torchsvm.strata import strata_of
 from torchsvm.tasks import Task
+from torchsvm.tasks.tally import Tally
 from torchsvm.tasks.unseen import Unseen
 from torchsvm.tiles.local_scorer import scorer_of
 from torchsvm.tiles.scorer import Scorer
@@ -21,8 +24,8 @@ CALIBRATION_ROWS = 20_000  # more would not change the fit
 SORTED_ROWS = 1_000_000  # read in search of every stratum, in case the rows are sorted by it
 CALIBRATION_SCORES = 1 << 24  # kept of one batch; many classes have many pairs
 UNCALIBRATED = (
-    "this model has no probabilities: it was converted from one that had none. Fit them to new "
-    "rows with classifier_.calibrate([(X, class_indices)])"
+    "this model has no probabilities: it is a LinearSVC's, or was converted from one that had "
+    "none. Fit them to new rows with classifier_.calibrate([(X, class_indices)])"
 )
 
 
@@ -33,6 +36,8 @@ class About(TypedDict, total=False):
     steps: int
     converged: bool
     settings: dict[str, Any]
+    support_sizes: list[int]  # in each stratum
+    is_liblinears: bool  # whether it is of a LinearSVC or a LinearSVR
 
 
 @dataclass(eq=False)
@@ -62,27 +67,35 @@ class Model:
     _scorer: Scorer | None = field(default=None, init=False, repr=False)
 
     def scores(self, x: Any) -> Tensor:
-        """``(rows, outputs)``: pair scores for one-vs-one, else class scores."""
+        """``(rows, outputs)``: pair scores for one-vs-one, else the solver's own."""
         return _join(list(self.score_chunks(x)))
 
     def label_scores(self, x: Any) -> Tensor:
         return _join([self.task.label_scores(scores) for scores in self.score_chunks(x)])
 
     def predict(self, x: Any) -> Tensor:
-        """Indices into the task's labels."""
+        """Encoded as the task's targets are: for classes, indices into its labels."""
         return _join([self.task.decide(scores) for scores in self.score_chunks(x)])
 
+    def answers(self, x: Any) -> np.ndarray:
+        """Predictions in the form of a user's targets."""
+        return self.task.answers(self.predict(x).numpy(force=True))
+
     def probabilities(self, x: Any) -> Tensor:
-        calibration = self._calibration()
+        calibration = self.checked_calibration()
         return _join([self.task.probabilities(calibration, s) for s in self.score_chunks(x)])
 
-    def predict_with_probabilities(self, x: Any) -> tuple[Tensor, Tensor]:
-        """Both from one scoring of the rows."""
-        calibration, indices, shares = self._calibration(), [], []
-        for scores in self.score_chunks(x):
-            indices.append(self.task.decide(scores))
-            shares.append(self.task.probabilities(calibration, scores))
-        return _join(indices), _join(shares)
+    def tally(self, batches: Iterable[Any], tally: Tally | None = None) -> Tally:
+        """How it fares on batches of rows and encoded targets; added to `tally`, if given."""
+        tally = tally or self.task.tally()
+        calibration = self.calibration and self.checked_calibration()
+        for x, targets, *_ in batches:
+            y, first = torch.as_tensor(targets).cpu(), 0
+            for scores in self.score_chunks(x) if len(y) else ():
+                own = y[first : (first := first + len(scores))]
+                ranking = partial(self._ranking, calibration, scores)
+                tally.add(self.task.decide(scores).cpu(), own, ranking)
+        return tally
 
     def score_chunks(self, x: Any) -> Iterator[Tensor]:
         if x.shape[1] != self.svm.in_features:
@@ -99,7 +112,7 @@ class Model:
     def unseen(self, scores: Tensor, y: np.ndarray, weight: Any, totals: Any = None) -> Unseen:
         """Its `scores` for rows that it was not trained on. By default they are all the data."""
         weight = np.ones(len(y)) if weight is None else weight
-        totals = np.bincount(y, weight, self.task.strata) if totals is None else totals
+        totals = np.bincount(strata_of(y), weight, self.task.strata) if totals is None else totals
         values = self.task.in_slots(scores, torch.tensor(y, device=scores.device))
         return Unseen(values.numpy(force=True), y, weight, totals, scores)
 
@@ -115,13 +128,13 @@ class Model:
         counts = torch.zeros(self.task.strata, dtype=torch.int64)
         for x, targets, *given in batches:
             y = torch.as_tensor(targets).cpu().long()
-            if (y >= self.task.strata).any():
+            if y.ndim == 1 and (y >= self.task.strata).any():
                 raise ValueError(f"calibration needs class indices under {self.task.strata}")
             weight = torch.ones(len(y)) if not given or given[0] is None else given[0]
             kept = slice(None, None, 1 + len(y) * self.task.outputs // CALIBRATION_SCORES)
             part = self.scores(x[kept]), y[kept], torch.as_tensor(weight)[kept]
-            parts.append(tuple(values.cpu()[y[kept] >= 0] for values in part))
-            counts += parts[-1][1].bincount(minlength=self.task.strata)
+            parts.append(tuple(values.cpu()[strata_of(y[kept]) >= 0] for values in part))
+            counts += strata_of(parts[-1][1]).bincount(minlength=self.task.strata)
             if counts.sum() >= (CALIBRATION_ROWS if counts.all() else SORTED_ROWS):
                 break
         if not counts.any():
@@ -130,10 +143,15 @@ class Model:
         unseen = self.unseen(scores, y.numpy(), weight.double().numpy())
         self.calibration = self.task.calibrate(unseen, is_weighted)
 
-    def _calibration(self) -> Calibration:
+    def checked_calibration(self) -> Calibration:
+        if not self.task.is_calibrated:
+            raise ValueError(f"a model of the task {self.task.name} has no probabilities")
         if self.calibration is None:
             raise ValueError(UNCALIBRATED)
         return self.calibration.to(self.svm.coef.device)
+
+    def _ranking(self, calibration: Calibration | None, scores: Tensor, rows: Tensor) -> Tensor:
+        return self.task.ranking(calibration, scores[rows.to(scores.device)])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_scorer": None}

@@ -11,12 +11,15 @@ from torchsvm.nn.kernels import (
 )
 from torchsvm.nn.loss import HingeLoss
 from torchsvm.nn.replace import find_head, replace_head
+from torchsvm.nn.task_losses import EpsilonInsensitiveLoss, MultilabelHingeLoss
 from torchsvm.nn.trainer_loss import TrainerLoss
 
 __all__ = [
+    "EpsilonInsensitiveLoss",
     "HingeLoss",
     "LaplacianKernel",
     "LinearKernel",
+    "MultilabelHingeLoss",
     "NystromFeatures",
     "PolynomialKernel",
     "RBFKernel",

@@ -66,6 +66,13 @@ class Calibration(nn.Module):
         lead = torch.maximum(logits.gather(-1, predicted) - rival, torch.full_like(rival, LEAD))
         return (logits - rival).scatter(-1, predicted, lead).softmax(-1)
 
+    def of_labels(self, scores: Tensor) -> Tensor:
+        """For multilabel scores: each label's own probability, ``sigmoid(t)``."""
+        odds = at_least_float32(scores) * self.slope + self.pair_offset
+        if self.follows_scores:
+            odds = torch.where(scores > 0, odds.clamp_min(LEAD), odds.clamp_max(-LEAD))
+        return odds.sigmoid()
+
     @torch.no_grad()
     def fit(
         self,

@@ -6,7 +6,7 @@ Any module with that call is a kernel too; it need not derive from these classes
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,8 @@ class Traits:
 
     Attributes:
         form: ``"linear"`` is ``x.z``. ``"dots"`` is its method ``of_dots_(x.z)``, which works in
-            place. ``"gaussian"`` is ``exp(-gamma |x - z|^2)``.
+            place. ``"gaussian"`` is ``exp(-gamma |x - z|^2)``. ``"table"`` looks row numbers up in
+            its ``values``.
         is_definite: Whether every Gram matrix is positive semidefinite.
         falls_with_distance: Whether only rows near each other have large values.
         ignores_empty_columns: Whether columns that are zero in both rows can be left out.
@@ -31,7 +32,7 @@ class Traits:
         degree: The power of a row's squared length that values can grow with.
     """
 
-    form: Literal["linear", "dots", "gaussian", "other"] = "other"
+    form: Literal["linear", "dots", "gaussian", "table", "other"] = "other"
     is_definite: bool = False
     falls_with_distance: bool = False
     ignores_empty_columns: bool = False
@@ -66,6 +67,24 @@ class LinearKernel(nn.Module):
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         return kernels.linear_kernel(x, z)
+
+
+class TableKernel(nn.Module):
+    """A Gram matrix that is already computed. Each row is its own number, in a single column."""
+
+    traits = Traits("table")
+
+    def __init__(self, values: Any) -> None:
+        super().__init__()
+        self.values = values
+
+    def forward(self, x: Tensor, z: Tensor) -> Tensor:
+        rows, columns = (part.long().numpy(force=True) for part in (x, z))
+        return torch.from_numpy(self.values[rows, columns.T]).to(x)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TableKernel":
+        """The values never change, and may fill most of the memory."""
+        return TableKernel(self.values)
 
 
 class GammaKernel(nn.Module):

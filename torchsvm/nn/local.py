@@ -74,7 +74,7 @@ class LocalSVM(SVM):
     def __init__(self, whole: SVM, router: Router, parts: Expansions, share: float) -> None:
         shape = whole.in_features, whole.num_classes, whole.strategy
         super().__init__(*shape, whole.basis, whole.coef.detach(), whole.bias.detach())
-        self.ties, self.router = whole.ties, router
+        self.ties, self.units, self.router = whole.ties, whole.units, router
         self.cell_coef = nn.Parameter(parts.coef.clone())
         self.cell_bias = nn.Parameter(parts.bias.clone())
         self.register_buffer("share", self.bias.new_tensor(share))

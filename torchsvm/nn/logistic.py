@@ -14,6 +14,7 @@ OUTLYING = 10  # times the scores' ninth decile; a score beyond says nothing mor
 # since the evidence is discounted as well.
 DOUBT = 0.25
 KEPT_LEADS = 4096  # enough to fix a slope within a few percent
+KEPT_LABEL_SCORES = 1 << 14  # more, since every label has a fit of its own
 MANY_PAIRS = KEPT_LEADS // 4  # with fewer leads for each, a pair's own fit would be noise
 LEAST_LEADS = 8  # fewer may lie close together by chance, and would give their pair a huge slope
 KEPT_RIVALS = 16  # of a row's nearest, and as many that stand for the rest
@@ -60,27 +61,24 @@ def fit_pairs(
     def mean_by_pair(values: np.ndarray) -> np.ndarray:
         return np.bincount(pair, mass * values, count) / np.bincount(pair, mass, count).clip(1e-30)
 
-    def against_zero(*values: np.ndarray) -> np.ndarray:
-        return np.stack([values, np.zeros((len(values), len(pair)))], 1)
-
     centre = mean_by_pair(score)
     score -= centre[pair]
     doubt = DOUBT / (rows_of[own] * is_known.sum() + 2)
     target = np.stack(
         [np.where(is_second, doubt, 1 - doubt), np.where(is_second, 1 - doubt, doubt)]
     )
-    features, base = against_zero(score, centre[pair], prior[pair]), against_zero(prior[pair])[0]
+    features = _against_zero(score, centre[pair], prior[pair])
     # A row's leads over its rivals are alike, so together they tell less than as many rows.
     rivals = max(1.0, (is_known.sum() / count) * classes / 2)
-    slope, of_centre, of_prior = _fit_shared(base, features, target, mass / rivals)
+    slope, of_centre, of_prior = _fit_shared(features[2], features, target, mass / rivals)
     at_centre = of_centre * centre + (1 + of_prior) * prior
     is_few = np.bincount(pair, minlength=count) < LEAST_LEADS
     least = np.sqrt(np.average(score**2, weights=mass)) * is_few
     deviation = np.sqrt(mean_by_pair(score**2)).clip(least + 1e-12)
     slopes = np.full(count, slope)
     if count > 1:
-        base = against_zero(slope * score + at_centre[pair])[0]
-        features = against_zero(score / deviation[pair], np.ones(len(pair)))
+        base = _against_zero(slope * score + at_centre[pair])[0]
+        features = _against_zero(score / deviation[pair], np.ones(len(pair)))
         steeper, higher = _fit(base, features, target, mass, OWN_DEVIATION, pair, count).T
         slopes, at_centre = (slope + steeper / deviation).clip(slope / 10), at_centre + higher
     return slopes, at_centre - slopes * centre
@@ -111,6 +109,43 @@ def fit_classes(
         higher = pull / (firmness + np.abs(pull) + OWN_DEVIATION**-2)
         offsets = offsets + higher * _trust(higher @ pull, _freedom(firmness, OWN_DEVIATION))
     return slope, offsets - slope * centre
+
+
+def fit_labels(
+    scores: np.ndarray, has_label: np.ndarray, weight: np.ndarray, shares: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each label's slope and offset, from ``(rows, labels)`` scores that may be NaN.
+
+    `shares` are the labels' frequencies in the data, of which the rows are a fair sample.
+    """
+    prior, count = np.log(shares / (1 - shares)), len(shares)
+    row, label = np.nonzero(~np.isnan(scores) & (weight > 0)[:, None])
+    if not len(row):
+        return np.zeros(count), prior
+    is_on, score = has_label[row, label] > 0, _tamed(scores[row, label].astype(float))
+    alike = np.bincount(side := 2 * label + is_on)[side]
+    chance = _chance_to_keep(np.where(is_on, score, -score), alike, KEPT_LABEL_SCORES)
+    kept = np.random.default_rng(0).random(len(chance)) < chance
+    label, is_on, score, mass = label[kept], is_on[kept], score[kept], (weight[row] / chance)[kept]
+    centre = np.bincount(label, mass * score, count) / np.bincount(label, mass, count).clip(1e-30)
+    score, mass = score - centre[label], mass / weight[row].mean()
+    doubt = DOUBT / (alike[kept] * count + 2)
+    target = np.where(is_on, 1 - doubt, doubt)
+    target = np.stack([target, 1 - target])
+    features = _against_zero(score, centre[label], prior[label])
+    slope, of_centre, of_prior = _fit_shared(features[2], features, target, mass)
+    at_centre = of_centre * centre + (1 + of_prior) * prior
+    deviation = np.sqrt(np.average(score**2, weights=mass)) + 1e-12
+    base = _against_zero(slope * score + at_centre[label])[0]
+    features = _against_zero(score / deviation, np.ones(len(label)))
+    steeper, higher = _fit(base, features, target, mass, OWN_DEVIATION, label, count).T
+    slopes = (slope + steeper / deviation).clip(slope / 10)
+    return slopes, at_centre + higher - slopes * centre
+
+
+def _against_zero(*values: np.ndarray) -> np.ndarray:
+    """Features of a choice between two, as `_fit` takes them."""
+    return np.stack([values, np.zeros_like(values)], 1)
 
 
 def _fit_all_rivals(
@@ -144,13 +179,13 @@ def _tamed(scores: np.ndarray) -> np.ndarray:
     return scores.clip(-limit, limit) if limit else scores
 
 
-def _chance_to_keep(lead: np.ndarray, class_rows: np.ndarray) -> np.ndarray:
+def _chance_to_keep(lead: np.ndarray, class_rows: np.ndarray, most: int = KEPT_LEADS) -> np.ndarray:
     """Of many leads, the close calls and those of rare classes tell the most."""
-    if len(lead) <= KEPT_LEADS:
+    if len(lead) <= most:
         return np.ones(len(lead))
     interest = (np.exp(-3 * lead.clip(0, None)) + 0.01) / class_rows
-    chance = interest * KEPT_LEADS / interest.sum()
-    return chance.clip(KEPT_LEADS / 4 / len(lead), 1)
+    chance = interest * most / interest.sum()
+    return chance.clip(most / 4 / len(lead), 1)
 
 
 def _fit_shared(

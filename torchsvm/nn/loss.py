@@ -17,8 +17,8 @@ class HingeLoss(nn.Module):
     `hinge_losses`.
 
     Scores are ``(C,)``, ``(N, C)`` or ``(N, C, ...)``. The target holds class indices, or class
-    probabilities shaped like the scores, which give the expected loss. Multi-hot targets are
-    refused. The result is float32 at least.
+    probabilities shaped like the scores, which give the expected loss. Multi-hot targets need
+    `MultilabelHingeLoss`. The result is float32 at least.
 
     Args:
         weight: A weight for each class.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -65,37 +65,51 @@ def as_centres(rows: Rows, like: Tensor) -> Tensor:
     ).coalesce()
 
 
+class Units(NamedTuple):
+    """``scale * scores + shift``, with an entry of each for every output."""
+
+    scale: list[float]
+    shift: list[float]
+
+    def applied_to(self, scores: Tensor) -> Tensor:
+        return scores * scores.new_tensor(self.scale) + scores.new_tensor(self.shift)
+
+
 class SVM(nn.Module):
     """``basis(x) @ coef + bias``: ``(..., in_features)`` to ``(..., num_classes)`` scores.
 
     Args:
         in_features: Width of the input.
-        num_classes: Number of classes.
-        strategy: What the columns mean. Two classes are ``"ovo"`` with a single pair.
+        num_classes: Number of classes, labels or targets.
+        strategy: What the columns mean. Two classes are ``"ovo"`` with a single pair. With None,
+            each column is a label, a target or a one-class score of its own.
         basis: A `KernelBasis`, `RandomFourierFeatures`, or None for a linear model.
         coef: ``(basis size, columns)``, or as `class_sizes` says.
         bias: ``(columns,)``.
         class_sizes: For one-vs-one over support vectors that are sorted by class, how many each
             class has. Then `coef` keeps one column for each rival class, not one for each pair.
+        units: What `forward` converts such columns to.
     """
 
     pairs: Tensor
     pair_columns: Tensor
     ties: Ties = "defeats"  # see `vote`
+    units: Units | None = None
 
     def __init__(
         self,
         in_features: int,
         num_classes: int,
-        strategy: Strategy,
+        strategy: Strategy | None,
         basis: nn.Module | None,
         coef: Tensor,
         bias: Tensor,
         class_sizes: list[int] | None = None,
+        units: Units | None = None,
     ) -> None:
         super().__init__()
         self.in_features, self.num_classes, self.strategy = in_features, num_classes, strategy
-        self.basis, self.class_sizes = basis, class_sizes
+        self.basis, self.class_sizes, self.units = basis, class_sizes, units
         self.coef, self.bias = nn.Parameter(coef.contiguous()), nn.Parameter(bias)
         paired = num_classes if strategy == "ovo" else 0
         self.register_buffer("pairs", class_pairs(paired, coef.device), persistent=False)
@@ -116,9 +130,10 @@ class SVM(nn.Module):
         return cls(head.in_features, head.num_classes, strategy, basis, coef, bias).eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        return class_scores(
-            self.column_scores(x), self.strategy, self.pairs, self.num_classes, self.ties
-        )
+        scores = self.column_scores(x)
+        if self.strategy is None:
+            return scores if self.units is None else self.units.applied_to(scores)
+        return class_scores(scores, self.strategy, self.pairs, self.num_classes, self.ties)
 
     def column_scores(self, x: Tensor) -> Tensor:
         """Pair scores for one-vs-one, where positive favours the first class; else class scores."""
@@ -159,7 +174,9 @@ class SVM(nn.Module):
             weight = sums.T
         if isinstance(centres, Tensor):
             bias = bias - origin @ weight
-        return SVM(self.in_features, self.num_classes, self.strategy, None, weight, bias)
+        svm = SVM(self.in_features, self.num_classes, self.strategy, None, weight, bias)
+        svm.ties, svm.units = self.ties, self.units
+        return svm
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.num_classes}, {self.strategy!r}, size={len(self.coef)}"

@@ -10,6 +10,7 @@ from torch import nn
 from torchsvm.data import Dataset
 from torchsvm.nn.kernels import traits_of
 from torchsvm.settings import Settings
+from torchsvm.tasks import Task
 from torchsvm.tiles.origin import mean_without_outliers
 
 EPS = torch.finfo(torch.float32).eps
@@ -18,12 +19,17 @@ SAMPLE_ROWS = 256  # the usual row's size is needed only to within a factor of t
 SEARCHED_ROWS = 500_000  # for outliers; a fixed-size model's landmarks come from far fewer
 ROUNDING = 1e-4  # a relative error in rows or kernel values that no score will show
 FAR_ROUNDING = 1e-2  # the same for one row's own kernel values, which only its score rests on
+COPIES_REACH = 1000  # merged coefficients of opposite sign cancel, and each step rounds them again
 WHITENED_REACH = 100  # stands in for a fixed-size model's summed coefficients, which C hardly moves
 
 
-def needs_float64(settings: Settings, data: Dataset, kernel: Any, solved: int) -> bool:
-    """`solved` rows share a dual problem. It is 0 for a fixed-size model."""
+def needs_float64(
+    settings: Settings, task: Task, data: Dataset, kernel: Any, solved: int, copies: int = 0
+) -> bool:
+    """`solved` rows share a dual problem, or 0 in a fixed-size model. Up to `copies` are merged."""
     exact = solved > 0
+    if traits_of(kernel).form == "table":
+        return bool(kernel.values.dtype == np.float64)
     rows = np.linspace(0, len(data) - 1, min(len(data), SAMPLE_ROWS), dtype=int)
     sample: Any = data.take(rows).x
     if sample.dtype == np.float64 and len(data) ** 2 * data.num_features <= TINY_WORK:
@@ -41,19 +47,24 @@ def needs_float64(settings: Settings, data: Dataset, kernel: Any, solved: int) -
         ends = torch.tensor([length, -length], dtype=torch.float64, device="cpu")
         size = float(kernel.of_dots_(ends).abs().max())
     elif form == "linear":
-        size = (spread if settings.fit_intercept else length) * exact
+        size = (spread if settings.has_free_bias and task.is_balanced else length) * exact
     reach = settings.C * math.sqrt(solved) if exact else WHITENED_REACH
-    if EPS * size * reach > 2 * settings.tol:
+    reach = max(reach, COPIES_REACH * settings.C * copies)
+    if EPS * size * reach > 2 * settings.tol * task.finest_unit:
         return True
-    return _has_far_rows(data, sample, kernel, settings.C if exact else None)
+    # Under a Gaussian, a far row's coefficient is at most about its target.
+    allowed = min(max(ROUNDING, settings.tol * FAR_ROUNDING), FAR_ROUNDING) if exact else ROUNDING
+    return _has_far_rows(data, sample, kernel, settings.C if exact else None, allowed)
 
 
-def _has_far_rows(data: Dataset, sample: Any, kernel: nn.Module, exact_C: float | None) -> bool:
+def _has_far_rows(
+    data: Dataset, sample: Any, kernel: nn.Module, exact_C: float | None, allowed: float
+) -> bool:
     """Whether float32 would lose some row's kernel values, however well it holds the usual ones."""
     origin, traits = None if data.is_sparse else mean_without_outliers(sample), traits_of(kernel)
     farthest = data.largest_square_distance(origin, len(data) if exact_C else SEARCHED_ROWS)
     if traits.form == "gaussian":
-        return EPS * float(kernel.gamma) * farthest > ROUNDING  # type: ignore[arg-type]
+        return EPS * float(kernel.gamma) * farthest > allowed  # type: ignore[arg-type]
     if exact_C and traits.form == "linear" and EPS * farthest * exact_C > FAR_ROUNDING:
         return True
     offsets = sample if origin is None else sample - origin

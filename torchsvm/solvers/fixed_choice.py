@@ -20,6 +20,8 @@ def prefers_weights(settings: Settings, task: Task, data: Dataset) -> bool:
     """Whether a linear kernel is better trained without support vectors, as `task` would be."""
     if task.is_joint:
         return len(data) > MAX_JOINT_ROWS
+    if task.nu is not None:  # weights would keep to it only as closely as a pilot does
+        return False
     weights = data.num_features * task.outputs * SPARSE_WEIGHT_ENTRIES
     if len(data) <= (weights**0.5 if data.is_sparse else SEPARABLE_ROWS * data.num_features):
         return False
@@ -29,6 +31,8 @@ def prefers_weights(settings: Settings, task: Task, data: Dataset) -> bool:
 
 def fixed_method(settings: Settings, task: Task, data: Dataset, size: int, feed: str) -> str:
     """The solver for `size` landmarks or Fourier features, or with 0 for the inputs themselves."""
+    if settings.penalty == "l1":
+        return "lasso"
     if feed != "solver" or settings.batch_size or task.is_joint:
         return "sgd"
     wanted, with_features, without_features = needs.room(settings, task, data, size)

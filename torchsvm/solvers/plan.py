@@ -14,9 +14,10 @@ from torch import nn
 from torchsvm.data import Dataset
 from torchsvm.nn.kernel_names import kernel_in_words, named_kernel
 from torchsvm.nn.kernels import adapt_gammas, traits_of
-from torchsvm.settings import Settings
+from torchsvm.settings import HARD_C, Settings
 from torchsvm.solvers.dtype import needs_float64
 from torchsvm.solvers.exact import needs
+from torchsvm.solvers.exact.copies import most_copies
 from torchsvm.solvers.fixed_choice import fixed_bytes, fixed_method, prefers_weights
 from torchsvm.solvers.local import sizing
 from torchsvm.tasks import Task
@@ -29,11 +30,12 @@ LEAST_COMPONENTS = 16  # a budget too small for these is too small to mean
 LEAST_LANDMARK_ROWS = 256  # a first chunk with fewer would cap the model for good
 # Beside cells, the whole space's model may hold this many weights, and have this many outputs.
 MAX_BLENDED_WEIGHTS, MAX_BLENDED_OUTPUTS = 1 << 20, 5000
+MEASURED_TARGETS, LEAST_MEASURED_ROWS = 1 << 20, 20_000  # fix a mean within 1% of a deviation
 SMALL_MEGABYTES = 64  # the estimates are too rough to refuse a model over less
 
 # Where batches come from: the solver, a user's loader, or the solver for a single pass.
 Feed = Literal["solver", "loader", "one pass"]
-_STORED = "features", "size", "reason", "method", "cell_rows", "caveat"
+_STORED = "features", "size", "reason", "method", "cell_rows", "caveat", "merges_copies"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,7 @@ class Plan:
     """What to train.
 
     Attributes:
+        settings: In the units of the task's encoded problem.
         task: With its own choices made.
         weights: The factor on C for each stratum.
         kernel: A copy of its own, with gamma fixed.
@@ -50,6 +53,8 @@ class Plan:
         method: Which solver trains a fixed-size model.
         cell_rows: About how many rows a local model's cell has.
         caveat: What the plan has given up for the memory's sake.
+        merges_copies: Whether the exact solver takes equal rows as one.
+        is_calibrated: Whether the model is to have probabilities.
     """
 
     settings: Settings
@@ -64,10 +69,17 @@ class Plan:
     method: str = "sgd"  # the defaults are those of stored plans that lack the field
     cell_rows: int = 0
     caveat: str | None = None
+    merges_copies: bool = False
+    is_calibrated: bool = True
 
     @property
     def is_weighted(self) -> bool:
         return bool(np.ptp(self.weights))
+
+    @property
+    def may_centre(self) -> bool:
+        """Whether moving the origin leaves a linear model as it is."""
+        return self.settings.has_free_bias and self.task.is_balanced
 
     def choices(self) -> dict[str, Any]:
         """Plain values from which `make_plan` gives this plan again, whatever the defaults."""
@@ -99,11 +111,15 @@ def make_plan(
     """It refuses what cannot be trained. A run that goes on passes the `choices` it began with."""
     if not len(data) or not data.num_features:
         raise ValueError(f"the input is empty: {len(data)} rows of {data.num_features} features")
+    if settings.task not in ("auto", task.name):
+        raise ValueError(f"the task is {settings.task}, but the targets were read for {task.name}")
     weights = task.stratum_weights(settings, data.stratum_sizes)
+    task = _measured(task, settings, data)
     task.check(data.stratum_sizes, data.total_weights * weights, more_may_come=feed == "one pass")
-    kernel = make_kernel(settings, data)
     if choices is not None:
         task = task.from_fields(task.planned(settings, None, False).fields() | choices["task"])
+    kernel, settings = make_kernel(settings, data), solver_settings(settings, task)
+    if choices is not None:
         own = {name: choices[name] for name in _STORED if name in choices}
         dtype = getattr(torch, choices["dtype"])
         if feed != "one pass":  # any model can learn more rows
@@ -117,7 +133,9 @@ def make_plan(
     needed_rows = cache(partial(sizing.needed_cell_rows, data))
     features, reason = _features(settings, task, data, kernel, feed != "solver", needed_rows)
     plan = Plan(settings, feed, task, weights, kernel, features, 0, dtype, reason)
-    if features == "local":
+    if copies := most_copies(data) if features == "exact" else 0:
+        plan = replace(plan, merges_copies=True)
+    elif features == "local":
         plan = _with_cells(plan, data, needed_rows())
     elif features != "exact":
         size = 0 if features == "linear" else _components(plan, data)
@@ -125,11 +143,16 @@ def make_plan(
         plan = replace(plan, task=task, size=size)
     solved = len(data) if features == "exact" else plan.cell_rows
     if dtype != torch.float64:
-        dtype = torch.float64 if needs_float64(settings, data, kernel, solved) else torch.float32
+        is_wide = needs_float64(settings, task, data, kernel, solved, copies)
+        dtype = torch.float64 if is_wide else torch.float32
     method = fixed_method(settings, plan.task, data, plan.size, feed)
     plan = replace(plan, kernel=kernel.to(dtype), dtype=dtype, method=method)
     _check_size(plan, data)
     return plan
+
+
+def solver_settings(settings: Settings, task: Task) -> Settings:
+    return task.for_solvers(replace(settings, C=HARD_C) if math.isinf(settings.C) else settings)
 
 
 def for_loader(plan: Plan, batch_rows: int) -> Plan:
@@ -148,8 +171,19 @@ def make_kernel(settings: Settings, data: Dataset) -> nn.Module:
     return kernel.double()
 
 
+def _measured(task: Task, settings: Settings, data: Dataset) -> Task:
+    wanted = max(LEAST_MEASURED_ROWS, MEASURED_TARGETS // data.targets_of(np.arange(1)).size)
+    rows = sizing.sampled(data, wanted) if wanted < len(data) else np.arange(len(data))
+    weight = None if data.weight is None else data.weight[rows]
+    return task.measured(settings, data.targets_of(rows), weight, float(data.total_weights.sum()))
+
+
 def _check_features(settings: Settings, kernel: nn.Module, feed: Feed) -> None:
     features, traits = settings.features, traits_of(kernel)
+    if settings.penalty == "l1" and feed != "solver":
+        raise ValueError("penalty='l1' takes all rows at once")
+    if traits.form == "table" and (features not in ("auto", "exact") or settings.n_components):
+        raise ValueError("a precomputed or callable kernel needs features='exact'")
     if features == "linear" and traits.form != "linear":
         raise ValueError("features='linear' needs kernel='linear'")
     if features == "local" and traits.form == "linear":
@@ -175,6 +209,8 @@ def _features(
         return settings.features, ""
     traits = traits_of(kernel)
     is_linear = traits.form == "linear"
+    if traits.form == "table" or settings.penalty == "l1":
+        return "linear" if is_linear else "exact", ""
     has_few_rows = len(data) < (settings.n_components or LEAST_LANDMARK_ROWS)
     if streamed and traits.form == "gaussian" and has_few_rows:
         return "fourier", " (too few rows to draw landmarks from)"

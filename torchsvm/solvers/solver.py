@@ -61,7 +61,6 @@ class Solver(ABC):
         COUNTERS: Its plain numbers.
         epoch_steps: Steps that draw as many rows as there are.
         done: Whether it has converged or given up.
-        is_trial: Nobody will ask for its `unseen_scores`.
         trial_rows: More rows would hardly change the scores of a `trial`.
     """
 
@@ -69,7 +68,6 @@ class Solver(ABC):
     COUNTERS: ClassVar[tuple[str, ...]]
     epoch_steps: int
     trial_rows: int
-    is_trial = False
 
     def __init__(
         self, plan: Plan, data: Dataset, device: torch.device, ranks: Ranks, start: State | None

@@ -41,10 +41,20 @@ def hinge_stack(
 
 
 class Pairs:
-    """One-vs-one. A row has a slot for each rival class."""
+    """One-vs-one. A row has a slot for each rival class. `factors` scale each pair's cost."""
 
-    def __init__(self, classes: int, squared: bool, y: Tensor, cost: Tensor, order: Tensor) -> None:
+    def __init__(
+        self,
+        classes: int,
+        squared: bool,
+        y: Tensor,
+        cost: Tensor,
+        order: Tensor,
+        nu: float | None = None,
+        factors: Tensor | None = None,
+    ) -> None:
         self.squared, self.y, self.cost, self.order = squared, y, cost, order
+        self.nu, self.factors = nu, factors
         self.pairs = class_pairs(classes, y.device)
         self.counts = y[order].bincount(minlength=classes)
         self.by_class = y[order].argsort(stable=True)  # positions in `order`
@@ -80,4 +90,10 @@ class Pairs:
         is_first = self.y[rows] == first
         signs = (torch.where(is_first, 1, -1) * (position <= last)).to(self.cost)[:, None]
         slots = torch.where(is_first, second - 1, first)[:, None]
-        return hinge_stack("ovo", self.squared, rows, slots, outputs, signs, self.cost)
+        stack = hinge_stack("ovo", self.squared, rows, slots, outputs, signs, self.cost)
+        if self.factors is not None:
+            factors = self.factors[outputs, None, None]
+            stack.lower, stack.upper = stack.lower * factors, stack.upper * factors
+        if self.nu is not None:
+            stack.budget = self.nu * (stack.upper - stack.lower)
+        return stack

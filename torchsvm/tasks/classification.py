@@ -1,7 +1,7 @@
 """Each row has one of several classes."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, get_args
 
@@ -14,30 +14,54 @@ from torchsvm.functional.strategies import Strategy, Ties
 from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.svm import SVM
 from torchsvm.settings import Settings
-from torchsvm.tasks import confusion
 from torchsvm.tasks.class_duals import JOINT, Pairs, hinge_stack
 from torchsvm.tasks.strategy_choice import choose_strategy
-from torchsvm.tasks.task import DualStack, SlotTerms, StackLimits, Task
+from torchsvm.tasks.tallies import ClassTally
+from torchsvm.tasks.task import (
+    DualStack,
+    Pilot,
+    SlotTerms,
+    StackLimits,
+    Task,
+    are_numbers,
+    margin_misfit,
+    require,
+)
 from torchsvm.tasks.unseen import Unseen
 
 MAX_COUNTED_CLASSES = 128  # the product that counts votes grows with their cube
+TIES: dict[bool | None, Ties] = {None: "defeats", False: "first", True: "margins"}  # by break_ties
 
 
 @dataclass(frozen=True, eq=False)
 class Classification(Task):
-    """Targets are indices into `labels`, and each class is a stratum. Two classes are one pair."""
+    """Targets are indices into `labels`, and each class is a stratum. Two classes are one pair.
+
+    Attributes:
+        costs: Each pair's factor on C, where a pilot has put them in the place of `nu`.
+    """
 
     name = "classification"
     metric = "accuracy"
+    is_calibrated = True
 
     labels: list[Any]
     strategy: Strategy = "ovo"
     squared: bool = False
     ties: Ties = "defeats"
+    nu: float | None = None
+    costs: list[float] | None = None
     _tables: dict[Any, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
+    def of_targets(cls, targets: np.ndarray) -> Self:
+        if targets.ndim > 1:
+            raise ValueError(f"expected a class for each row, got the shape {targets.shape}")
+        return cls(np.unique(targets).tolist())
+
+    @classmethod
     def of_module(cls, svm: SVM, labels: Sequence[Any]) -> Self:
+        assert svm.strategy is not None
         return cls(list(labels), svm.strategy, ties=svm.ties)
 
     @property
@@ -90,16 +114,41 @@ class Classification(Task):
             raise ValueError("the labels hold only one class; an SVM needs at least two")
         if np.count_nonzero(weights) < 2 - more_may_come:
             raise ValueError("the weights are zero for all rows, or for all but one class")
+        present = weights[weights > 0]
+        if self.nu and self.nu > (most := 2 * present.min() / (present.min() + present.max())):
+            raise ValueError(
+                f"nu is {self.nu:g}, but classes this unequal allow at most {most:.4g}: lower it, "
+                "or set class_weight='balanced'"
+            )
+
+    def measured(self, settings: Settings, y: np.ndarray, weight: Any, total: float) -> Self:
+        ties = TIES[settings.break_ties]
+        nu = None if self.costs else settings.nu
+        return replace(self, squared=settings.is_squared, ties=ties, nu=nu)
+
+    def settled(self, pilot: Pilot) -> Self:
+        """More rows share the same sum of coefficients, of which the bounds allow a share `nu`."""
+        coef, sums = pilot.svm.coef.detach().abs().cpu().double(), np.zeros(self.outputs)
+        blocks = coef.split(pilot.svm.class_sizes or [len(coef)])
+        for block, outputs in zip(
+            blocks, strategies.pair_columns(self.strata, "cpu"), strict=False
+        ):
+            sums[outputs.numpy()] += block.sum(0).numpy()
+        totals = pilot.totals[strategies.class_pairs(self.strata, "cpu").numpy()].sum(0)
+        return replace(self, nu=None, costs=(sums / (self.nu * totals)).clip(1e-30).tolist())
+
+    def for_solvers(self, settings: Settings) -> Settings:
+        return settings if settings.nu is None else replace(settings, C=self._usual_cost)
 
     def planned(self, settings: Settings, weights: int | None, shares_rows: bool) -> Self:
-        strategy = choose_strategy(settings, self.strata, weights, shares_rows)
-        return replace(self, strategy=strategy, squared=settings.loss == "squared_hinge")
+        return replace(self, strategy=choose_strategy(settings, self.strata, weights, shares_rows))
 
     def dual_problems(
         self, y: Tensor, cost: Tensor, order: Tensor, limits: StackLimits
     ) -> Sequence[Callable[[], DualStack]]:
         if self.has_pairs:
-            return Pairs(self.strata, self.squared, y, cost, order).stacks(limits)
+            pairs = Pairs(self.strata, self.squared, y, cost, order, self.nu, self._factors(cost))
+            return pairs.stacks(limits)
 
         def all_classes() -> DualStack:
             slots = torch.arange(self.slots, device=y.device)[None, :, None]
@@ -117,14 +166,18 @@ class Classification(Task):
         else:
             is_first = torch.arange(self.slots, device=y.device) >= y[:1, None]
             signs = 2 * is_first.to(like) - 1
-        limits = signs * torch.finfo(like.dtype).max if self.squared else signs
-        return SlotTerms(signs, limits.clamp_max(0), limits.clamp_min(0), 0.5 * self.squared)
+        terms, factors = SlotTerms.of_signs(signs, self.squared), self._factors(like)
+        if factors is None:
+            return terms
+        return terms._replace(weight=factors[strategies.pair_columns(self.strata, y.device)[y[:1]]])
 
     def loss_and_slope(self, scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         signs = self._signs(scores)[:, y]
         if not self.is_joint:
             violation = torch.addcmul(signs.abs(), signs, scores, value=-1).clamp_min_(0)
             loss, pull = self._power(violation)
+            if (factors := self._factors(scores)) is not None:
+                loss, pull = loss * factors[:, None], pull * factors[:, None]
             return loss, pull.mul_(signs)
         own = signs.clamp_min(0)
         violation = (scores - (scores * own).sum(0, keepdim=True) + 1 - own).clamp_min_(0)
@@ -160,6 +213,19 @@ class Classification(Task):
             classes[is_close, 0] = self.label_scores(scores[is_close]).argmax(1)
         return classes[:, 0]
 
+    def answers(self, predicted: np.ndarray) -> np.ndarray:
+        return np.array(self.labels, object)[predicted]
+
+    def decision_scores(self, scores: Tensor) -> Tensor:
+        return -scores if self.strata == 2 else self.label_scores(scores)
+
+    def ranking(self, calibration: Calibration | None, scores: Tensor) -> Tensor:
+        if self.strata == 2:
+            return torch.cat([scores, -scores], 1)
+        if calibration is None:
+            return self.label_scores(scores)
+        return self.probabilities(calibration, scores)
+
     def label_scores(self, scores: Tensor) -> Tensor:
         if not self.has_pairs:
             return scores
@@ -169,7 +235,11 @@ class Classification(Task):
     def probabilities(self, calibration: Calibration, scores: Tensor) -> Tensor:
         return calibration(self.label_scores(scores), scores if self.has_pairs else None)
 
+    def misfit(self, scores: Tensor, y: Tensor) -> Tensor:
+        return torch.stack(list(margin_misfit(self.margins(scores, y))))
+
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
+        """For each row, the least of the values that the loss wants above 1."""
         if self.has_pairs:
             return strategies.own_leads(scores, y, self.strata).amin(1)
         own, rival = scores.gather(1, y[:, None])[:, 0], scores.scatter(1, y[:, None], -math.inf)
@@ -202,38 +272,27 @@ class Classification(Task):
     def row_metric(self, predicted: Tensor, y: Tensor) -> Tensor:
         return predicted == y
 
-    def tally(self, predict: Callable[[Any], Tensor], batches: Iterable[Any]) -> Tensor:
-        return confusion.confusion(predict, batches, self.strata)
-
-    def report(self, tally: Tensor) -> dict[str, Any]:
-        return confusion.report(tally, self.labels)
-
-    def guess(self, tally: Tensor) -> str | None:
-        if confusion.beats_guessing(tally):
-            return None
-        sizes = tally[:-1].sum(1)
-        label, share = self.labels[sizes.argmax()], sizes.max() / tally.sum()
-        return f"always answering {label!r} scores {share:.4f}"
-
-    def fields(self) -> dict[str, Any]:
-        values = {"classes": self.labels, "strategy": self.strategy, "squared": self.squared}
-        return {"task": self.name, **values, "ties": self.ties}
+    def tally(self) -> ClassTally:
+        return ClassTally(self.labels)
 
     @classmethod
     def from_fields(cls, saved: dict[str, Any]) -> Self:
-        saved = {"squared": False, "ties": cls.ties} | saved  # version 1 has neither
-        labels = saved["classes"]
-        for entry, holds in {
-            "classes": isinstance(labels, list) and len(set(labels)) == len(labels),
-            "strategy": saved["strategy"] in get_args(Strategy),
-            "ties": saved["ties"] in get_args(Ties),
-        }.items():
-            if not holds:
-                raise ValueError(f"the entry for {entry} does not fit the rest of the model")
-        return cls(labels, saved["strategy"], bool(saved["squared"]), saved["ties"])
+        task = super().from_fields(saved)
+        require("strategy", saved["strategy"] in get_args(Strategy))
+        require("ties", task.ties in get_args(Ties))
+        require("costs", task.costs is None or are_numbers(task.costs, task.outputs))
+        return task
 
     def describe(self) -> list[str]:
         return [self.strategy] if self.strata > 2 else []
+
+    @property
+    def _usual_cost(self) -> float:
+        return float(np.median(self.costs or 1))
+
+    def _factors(self, like: Tensor) -> Tensor | None:
+        """Each pair's factor on the C of `for_solvers`."""
+        return None if self.costs is None else like.new_tensor(self.costs) / self._usual_cost
 
     def _signs(self, like: Tensor) -> Tensor:
         """``(outputs, classes)``: the side of each output that a class belongs on, or 0."""

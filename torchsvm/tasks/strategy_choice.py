@@ -22,10 +22,14 @@ def choose_strategy(
     settings: Settings, classes: int, weights: int | None, shares_rows: bool
 ) -> Strategy:
     """See `Task.planned`."""
-    if classes == 2:
+    if settings.nu is not None and settings.strategy not in ("auto", "ovo"):
+        raise ValueError(f"nu needs the strategy ovo, not {settings.strategy}")
+    if classes == 2 or settings.nu is not None:
         return "ovo"
     if settings.strategy != "auto":
         return settings.strategy
+    if settings.penalty == "l1":
+        return "ova"
     pairs, weights = math.comb(classes, 2), weights or 0
     most_weights = MAX_SUMMED_WEIGHTS if shares_rows else MAX_PAIRED_WEIGHTS
     is_wide = weights > WIDE or not (shares_rows or settings.kernel == "linear")

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsvm.strata import strata_of
+
 RECENT_ROWS = 4096  # enough to calibrate on; older scores are of a model that has moved on
 
 
@@ -37,8 +39,9 @@ class Unseen:
 
     def recent(self) -> "Unseen":
         """The last rows of each stratum."""
-        order, counts = self.y.argsort(kind="stable"), np.bincount(self.y)
-        from_end = counts.cumsum()[self.y[order]] - np.arange(len(order))
+        strata = strata_of(self.y)
+        order, counts = strata.argsort(kind="stable"), np.bincount(strata)
+        from_end = counts.cumsum()[strata[order]] - np.arange(len(order))
         kept = np.sort(order[from_end <= max(RECENT_ROWS // len(self.totals), 2)])
         values, y, weight = (part[kept] for part in self._rows())
         return Unseen(values, y, weight, self.totals)

@@ -49,5 +49,6 @@ def scorer_of(model: SVM) -> Scorer:
 
 
 def scores_of(model: SVM, x: Any) -> Tensor:
+    """For solvers, which score a model once."""
     scorer = scorer_of(model)
     return torch.cat([scorer(chunk) for chunk in chunks(x, scorer.chunk_rows)])

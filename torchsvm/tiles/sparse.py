@@ -12,6 +12,7 @@ from torchsvm.functional.kernels import is_far, rbf_kernel_by_differences
 from torchsvm.linalg import Rows, chunks, dense_like, sparse_product, tensor_like
 from torchsvm.tiles.dense import SMALLEST_EXPONENT, Tiles
 
+SPARSE_TILE = 1 << 23  # values; slicing sparse rows is slow, so it is done seldom
 FILLED_ROWS, MAX_FILLED_WIDTH = 256, 1 << 16  # a block of sparse rows, filled in, stays at 64 MB
 
 
@@ -20,7 +21,7 @@ class SparseTiles(Tiles):
 
     def __init__(self, kernel: nn.Module, origin: Tensor) -> None:
         super().__init__(kernel, origin)
-        self.size = 1 << 23  # slicing sparse rows is slow, so it is done seldom
+        self.size = SPARSE_TILE
 
     def embed(self, x: Any) -> Rows:
         return csr_array(x.numpy(force=True) if isinstance(x, Tensor) else x)

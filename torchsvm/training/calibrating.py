@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from torchsvm.data import ArrayDataset, Batch, Dataset
-from torchsvm.data.sampling import fold_numbers, standing_for, stratified_sample
+from torchsvm.data.sampling import fold_numbers, group_folds, standing_for, stratified_sample
 from torchsvm.model.fitted import CALIBRATION_ROWS, CALIBRATION_SCORES, Model
 from torchsvm.solvers import Solver
+from torchsvm.strata import strata_of
 from torchsvm.tasks.unseen import Unseen
 
 KEPT_VALUES = 1 << 17  # of the solver's own scores; more would show in the time of a fit
@@ -44,7 +45,7 @@ def own_scores(model: Model, solver: Solver, data: Dataset) -> Unseen | None:
     rows = stratified_sample(data, size, rng)
     weight = np.ones(len(rows)) if data.weight is None else data.weight[rows]
     unseen = Unseen(
-        values.numpy(force=True)[rows], data.strata_of(rows), weight, data.total_weights
+        values.numpy(force=True)[rows], data.targets_of(rows), weight, data.total_weights
     )
     model_bytes = data.nbytes * len(model.svm.coef) / len(data) * (model.svm.basis is not None)
     size = min(SCORED_ROWS, KEPT_VALUES * 8 // model.task.outputs)
@@ -76,7 +77,7 @@ def held_out_scores(model: Model, solver: Solver, data: Dataset) -> Unseen | Non
 
 def trial_scores(model: Model, solver: Solver, data: Dataset, effort: Effort) -> Unseen:
     """The scores that models like `model` give rows that were held out from them."""
-    none = model.svm.bias.detach()[None][:0], np.zeros(0, int), np.zeros(0)
+    none = model.svm.bias.detach()[None][:0], data.targets_of(np.zeros(0, int)), np.zeros(0)
     scores, y, weight = zip(none, *_trials(model, solver, data, effort), strict=True)
     return model.unseen(
         torch.cat(scores), np.concatenate(y), np.concatenate(weight), data.total_weights
@@ -102,21 +103,24 @@ def _trials(
         data.total_weights,
     )
     size = min(solver.trial_rows, TRIAL_BYTES * len(data) // max(data.nbytes, 1))
-    x, y, weight = data.take(stratified_sample(data, size, rng))
-    weight = np.ones(len(y)) if weight is None else weight
-    fold_of = fold_numbers(np.where(weight > 0, y, strata), effort.folds, rng)
+    x, y, weight = data.take(sample := stratified_sample(data, size, rng))
+    weight, own = np.ones(len(y)) if weight is None else weight, strata_of(y)
+    if data.groups is None:
+        fold_of = fold_numbers(np.where(weight > 0, own, strata), effort.folds, rng)
+    else:
+        fold_of = group_folds(data.groups[sample], effort.folds, solver.plan.settings.seed)
     fold_of[weight == 0] = -1
     held_counts = np.zeros(strata, int)
     for fold in np.unique(fold_of[fold_of >= 0]):
         kept = np.flatnonzero(fold_of != fold)
         rows = standing_for(data, Batch(x[kept], y[kept], weight[kept]))
         trial = Model(model.task, solver.trial(rows))
-        held = ArrayDataset(x, np.where(fold_of == fold, y, -1), strata)
+        held = np.flatnonzero(fold_of == fold)
         size = min(CALIBRATION_SCORES // model.task.outputs, CALIBRATION_ROWS)
-        picked = stratified_sample(held, size, rng)
+        picked = held[stratified_sample(ArrayDataset(held[:, None], own[held], strata), size, rng)]
         common = rows.x[:: 1 + len(rows) // ALIGNED_ROWS]
         yield _aligned(trial, model, common, x[picked]), y[picked], weight[picked]
-        held_counts += np.bincount(y[picked], minlength=strata)
+        held_counts += np.bincount(own[picked], minlength=strata)
         typical = np.quantile(held_counts[totals > 0], 0.5, method="lower")
         if held_counts.sum() >= effort.rows and typical >= effort.stratum_rows:
             return

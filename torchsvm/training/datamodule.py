@@ -12,7 +12,8 @@ from torchsvm import data
 from torchsvm.data import ArrayDataset, Batch, Dataset, Schema
 from torchsvm.data.collect import collect
 from torchsvm.model.fitted import Model
-from torchsvm.tasks import Classification, Task
+from torchsvm.settings import Settings
+from torchsvm.tasks import TASKS, Classification, OneClass, Task, task_of
 
 BLOCK_BYTES = 1 << 24  # of the rows in a validation batch: enough to outweigh Lightning's overhead
 
@@ -28,7 +29,8 @@ class SVMDataModule(LightningDataModule):
         train: The training rows.
         val: Rows to score after each epoch.
         test: Rows for `Trainer.test`.
-        task: What a `Dataset`'s targets mean. By default they are class indices.
+        task: What the targets mean, by its name in `Settings`. The default is that of the module
+            that is being fitted, and a `Dataset`'s targets are then class indices.
         schema: How a `Dataset` was encoded.
         read_options: For files, the options of `torchsvm.data.read_training_data`.
     """
@@ -39,14 +41,15 @@ class SVMDataModule(LightningDataModule):
         val: Any = None,
         test: Any = None,
         *,
-        task: Task | None = None,
+        task: Task | str | None = None,
         schema: Schema | None = None,
         **read_options: Any,
     ) -> None:
         super().__init__()
         self.sources = {"train": train, "val": val, "test": test}
         self.schema, self.read_options = schema, read_options
-        self._task = Classification(schema.classes) if schema else task
+        self._task_name = task if isinstance(task, str) else "auto"
+        self._task = task_of_schema(schema) if schema else task if isinstance(task, Task) else None
         self.sets: dict[str, Dataset] = {}  # encoded as the training rows are
         # `SVMModule` fills these in: its solver's batches, and the model that is to be scored.
         self.solver_batches: Any = None
@@ -101,23 +104,30 @@ class SVMDataModule(LightningDataModule):
     def _open_training(self, source: Any) -> tuple[Dataset, Task]:
         if isinstance(source, Dataset):
             return source, self._task or Classification(list(range(source.num_strata)))
+        settings = getattr(self.trainer and self.trainer.lightning_module, "settings", Settings)
+        name = settings.task if self._task_name == "auto" else self._task_name
         if not _is_files(source):
-            rows, labels = _gather(source)
-            task = self._task or Classification(labels.tolist())
-            return _encoded(rows, labels, task, self.schema), task
-        train, held_out, self.schema = data.read_training_data(source, **self.read_options)
+            return _gather(source, self._task or name, self.schema)
+        train, held_out, self.schema = data.read_training_data(
+            source, task=name, **self.read_options
+        )
         if held_out is not None:
             self.sets["val"] = held_out
-        return train, Classification(self.schema.classes)
+        return train, task_of_schema(self.schema)
 
     def _open(self, source: Any, task: Task, schema: Schema | None, width: int) -> Dataset:
         if isinstance(source, Dataset):
             return source
         if not _is_files(source):
-            return _encoded(*_gather(source), task, schema)
+            return _gather(source, task, schema)[0]
         shared = {"cache_dir", "progress", *vars(data.ReadOptions())}
         options = {key: value for key, value in self.read_options.items() if key in shared}
-        return data.read_data(source, schema or Schema(task.labels, width), **options)
+        schema = schema or Schema(task.labels, width, task=task.name)
+        return data.read_data(source, schema, **options)
+
+
+def task_of_schema(schema: Schema) -> Task:
+    return TASKS[schema.task](schema.classes)
 
 
 def _is_files(source: Any) -> bool:
@@ -125,22 +135,25 @@ def _is_files(source: Any) -> bool:
     return isinstance(first, str | os.PathLike)
 
 
-def _gather(source: Any) -> tuple[ArrayDataset, np.ndarray]:
-    """Arrays or batches as `collect` gives them."""
-    if not isinstance(source, tuple):
-        return collect(source)
-    x, y, *weight = source
-    labels, codes = np.unique(y, return_inverse=True)
-    rows = ArrayDataset(x, codes, len(labels), *weight)
-    rows.check()
-    return rows, labels
+def _gather(source: Any, task: Task | str, schema: Schema | None) -> tuple[Dataset, Task]:
+    """Arrays or batches, encoded for a task or for the one of this name."""
 
+    def find_task(targets: np.ndarray) -> Task:
+        return task if isinstance(task, Task) else task_of(targets, task)
 
-def _encoded(rows: ArrayDataset, labels: np.ndarray, task: Task, schema: Schema | None) -> Dataset:
-    x = rows.x if schema is None else schema.encode(rows.x)
-    encoded = ArrayDataset(x, task.encode(labels)[rows.y], task.strata, rows.weight)
-    encoded.on_disk = rows.on_disk and schema is None
-    return encoded
+    has_targets = getattr(task, "name", task) != OneClass.name
+    if not has_targets and hasattr(source, "shape"):
+        source = source, np.zeros(source.shape[0])
+    if isinstance(source, tuple):
+        x, y, *weight = source
+        found = find_task(y := np.asarray(y))
+        rows = ArrayDataset(x, found.encode(y), found.strata, *weight)
+        rows.check()
+    else:
+        rows, found = collect(source, find_task, has_targets)
+    if schema is not None:
+        rows = ArrayDataset(schema.encode(rows.x), rows.y, found.strata, rows.weight)
+    return rows, found
 
 
 class Blocks:

@@ -28,6 +28,7 @@ def fit(
     start: State | None = None,
     choices: dict[str, Any] | None = None,
     is_trial: bool = False,
+    calibrates: bool | None = None,
 ) -> SVMModule:
     """Train a module.
 
@@ -38,9 +39,11 @@ def fit(
         checkpoint: Where a Trainer goes on from.
         progress: Whether a device's Trainer shows a progress bar.
         feed, start, choices, is_trial: See `SVMModule`.
+        calibrates: Whether the model gets probabilities. By default it does, unless it is a trial.
     """
     module = SVMModule(**vars(settings))
     module.feed, module.start, module.choices, module.is_trial = feed, start, choices, is_trial
+    module.calibrates = not is_trial if calibrates is None else calibrates
     if isinstance(runner, Trainer):
         runner.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
         return module

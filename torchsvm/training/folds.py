@@ -1,6 +1,6 @@
 """What a search trains and scores on: folds of all rows or, of huge data, a few cells each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torchsvm.data import ArrayDataset, Batch, Dataset
-from torchsvm.data.sampling import fold_numbers
+from torchsvm.data.sampling import fold_numbers, group_folds
 from torchsvm.linalg import full_precision
 from torchsvm.model.fitted import Model
 from torchsvm.nn.local import LocalSVM
@@ -20,12 +20,16 @@ from torchsvm.solvers.local.batches import DealtRows, schedule
 from torchsvm.solvers.local.cell_problems import solve_cells
 from torchsvm.solvers.local.partition import partition
 from torchsvm.solvers.local.solver import blank_svm
-from torchsvm.solvers.plan import Plan, make_kernel, make_plan
+from torchsvm.solvers.plan import Plan, make_kernel, make_plan, solver_settings
 from torchsvm.tasks import Task
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.fitting import Device, fit
 
 MAX_FOLDED_BYTES = 1 << 29  # every fold copies its rows
+MAX_NU_ROWS = (
+    50_000  # at one nu, more rows change a model little, and cells would each need a pilot
+)
+Splits = int | Sequence[tuple[np.ndarray, np.ndarray]]  # a number of folds, or each one's rows
 
 
 class Fold(NamedTuple):
@@ -36,39 +40,48 @@ class Fold(NamedTuple):
 
 
 def make_folds(
-    settings: Settings, data: Dataset, task: Task, count: int, device: Device
+    settings: Settings, data: Dataset, task: Task, cv: Splits, device: Device, calibrates: bool
 ) -> list[Callable[[], Fold]]:
     """Makers of the folds, since each holds a copy of its rows."""
+    fold = partial(_row_fold, task=task, device=device, calibrates=calibrates)
+    if isinstance(cv, Sequence):
+        return [partial(fold, data, *map(np.asarray, split)) for split in cv]
     plan = make_plan(settings, task, data)
-    if plan.features == "local":
-        return _cell_folds(plan, data, count, torch.device(device or "cpu"))
+    if plan.features == "local" and plan.task.nu is None:
+        return _cell_folds(plan, data, cv, torch.device(device or "cpu"), calibrates)
     rng = np.random.default_rng(settings.seed)
     size = MAX_FOLDED_BYTES * len(data) // max(1, data.nbytes)
-    x, y, weight = (
-        data.take(np.sort(rng.choice(len(data), size, False))) if size < len(data) else data.load()
-    )
-    whole, fold_of = ArrayDataset(x, y, data.num_strata, weight), fold_numbers(y, count, rng)
+    size = min(size, MAX_NU_ROWS) if plan.features == "local" else size
+    rows = np.sort(rng.choice(len(data), size, False)) if size < len(data) else np.arange(len(data))
+    if data.groups is None:
+        fold_of = fold_numbers(data.strata_of(rows), cv, rng)
+    else:
+        fold_of = group_folds(data.groups[rows], cv, settings.seed)
     numbers = np.unique(fold_of[fold_of >= 0])
-    return [partial(_row_fold, whole, fold_of == fold, task, device) for fold in numbers]
+    return [partial(fold, data, rows[fold_of != k], rows[fold_of == k]) for k in numbers]
 
 
-def _row_fold(data: Dataset, is_held: np.ndarray, task: Task, device: Device) -> Fold:
+def _row_fold(
+    data: Dataset, kept: np.ndarray, held: np.ndarray, task: Task, device: Device, calibrates: bool
+) -> Fold:
     """Along C, a fit starts from the last one's coefficients and scores."""
-    (x, y, weight), held = (data.take(np.flatnonzero(rows)) for rows in (~is_held, is_held))
+    x, y, weight = data.take(kept)
     train, last, start = ArrayDataset(x, y, data.num_strata, weight), Settings(), None
+    train.groups = None if data.groups is None else data.groups[kept]
 
     def model(settings: Settings) -> Model:
         nonlocal last, start
         start = start if last.gamma == settings.gamma and last.C < settings.C else None
-        module = fit(settings, SVMDataModule(train, task=task), device, start=start, is_trial=True)
+        rows = SVMDataModule(train, task=task)
+        module = fit(settings, rows, device, start=start, is_trial=True, calibrates=calibrates)
         last, start = settings, module.solver.warm_start()
         return module.model
 
-    return Fold(model, held)
+    return Fold(model, data.take(held))
 
 
 def _cell_folds(
-    plan: Plan, data: Dataset, count: int, device: torch.device
+    plan: Plan, data: Dataset, count: int, device: torch.device, calibrates: bool
 ) -> list[Callable[[], Fold]]:
     """Thinning the rows would favour a smoother model than all of them can bear."""
     seed, like = plan.settings.seed, torch.zeros(0, dtype=plan.dtype)
@@ -82,18 +95,22 @@ def _cell_folds(
     def fold(number: int) -> Fold:
         rows, is_own = dealt.read(number), fold_of == number
         train = ArrayDataset(rows.batch.x, rows.batch.y, data.num_strata)
+        held = probes.held_rows(data, dealt.held[is_own], dealt.held_cells[is_own])
 
         def model(settings: Settings) -> Model:
-            kernel = make_kernel(settings, data)
-            is_wide = needs_float64(settings, train, kernel, plan.cell_rows)
+            kernel, settings = make_kernel(settings, data), solver_settings(settings, plan.task)
+            is_wide = needs_float64(settings, plan.task, train, kernel, plan.cell_rows)
             dtype = torch.float64 if is_wide else torch.float32
             own = replace(plan, settings=settings, kernel=kernel.to(device, dtype), dtype=dtype)
             weights = torch.as_tensor(plan.weights, dtype=dtype, device=device)
             with full_precision(device):
                 parts = solve_cells(own, rows, 2 * len(train), weights).expansions
             blank = blank_svm(own, data.num_features, weights)
-            return Model(plan.task, LocalSVM(blank, router, parts, 1.0))
+            fitted = Model(plan.task, LocalSVM(blank, router, parts, 1.0))
+            if calibrates and plan.task.is_calibrated:  # so many rows cannot be overfitted by it
+                fitted.calibrate([held], plan.is_weighted)
+            return fitted
 
-        return Fold(model, probes.held_rows(data, dealt.held[is_own], dealt.held_cells[is_own]))
+        return Fold(model, held)
 
     return [partial(fold, number) for number in np.unique(fold_of)]

@@ -27,20 +27,23 @@ def learn_more(
     settings: Settings, model: Model, memory: State, data: Dataset, device: Device
 ) -> tuple[Model, State]:
     """A new model and its memory. The old ones stay as they are."""
-    # Scored before they are learned, the rows calibrate; but not those that come round again.
     learned = memory.get("learned", torch.zeros(0, dtype=torch.int64))
-    hashes = row_hashes(data.load().x)
-    new_rows = np.flatnonzero(~np.isin(hashes, learned))
-    fresh = data.take(new_rows)
-    unseen = model.unseen(model.scores(fresh.x), fresh.y, fresh.weight, data.total_weights)
-    if "unseen" in memory:  # pickles of 0.2.0 have none
-        unseen = Unseen.from_state(memory["unseen"]).then(unseen)
+    unseen = None
+    if model.task.is_calibrated:
+        # Scored before they are learned, the rows calibrate; but not those that come round again.
+        hashes = row_hashes(data.load().x)
+        new_rows = np.flatnonzero(~np.isin(hashes, learned))
+        fresh = data.take(new_rows)
+        unseen = model.unseen(model.scores(fresh.x), fresh.y, fresh.weight, data.total_weights)
+        if "unseen" in memory:  # pickles of 0.2.0 have none
+            unseen = Unseen.from_state(memory["unseen"]).then(unseen)
+        learned = torch.cat([learned, torch.from_numpy(hashes[new_rows])])
     kernel = getattr(model.svm.basis, "kernel", "linear")  # with its gamma already fixed
     own, start = replace(settings, kernel=kernel), memory["solver"]
     choices = memory["plan"] | {"method": "sgd"}  # only it learns in one pass
     if isinstance(model.svm, LocalSVM):
         plan = make_plan(own, model.task, data, feed="one pass", choices=choices)
-        with torch.no_grad(), full_precision(model.svm.bias.device):
+        with full_precision(model.svm.bias.device):
             svm, seen = corrected(plan, model.svm, start["seen"], data)
         new, state = replace(model, svm=svm), {"seen": seen}
     else:
@@ -51,11 +54,11 @@ def learn_more(
             rows, how = SVMDataModule(_after_support(model, start, data), task=model.task), {}
         module = fit(own, rows, device, is_trial=True, **how)
         new, plan, state = module.model, module.solver.outcome, module.solver.memory()
-        if start.get("spread"):  # the scores grow as the model learns
+        if unseen and start.get("spread"):  # the scores grow as the model learns
             unseen = unseen.scaled(state["spread"] / start["spread"])
-    new.calibration = new.task.calibrate(unseen.recent(), plan.is_weighted)
+    if unseen is not None:
+        new.calibration = new.task.calibrate(unseen.recent(), plan.is_weighted)
     new.about = new.about | {"settings": settings.plain()}
-    learned = torch.cat([learned, torch.from_numpy(hashes[new_rows])])
     return new, _memory(plan, state, unseen, learned[-REMEMBERED_ROWS:].clone())
 
 
@@ -65,9 +68,9 @@ def memory_of(module: SVMModule) -> State:
     return _memory(solver.outcome, solver.memory(), module.unseen, learned)
 
 
-def _memory(plan: Plan, solver: State, unseen: Unseen, learned: Tensor) -> State:
-    recent = unseen.recent().state_dict()
-    return {"plan": plan.choices(), "solver": solver, "unseen": recent, "learned": learned}
+def _memory(plan: Plan, solver: State, unseen: Unseen | None, learned: Tensor) -> State:
+    recent = {} if unseen is None else {"unseen": unseen.recent().state_dict(), "learned": learned}
+    return {"plan": plan.choices(), "solver": solver, **recent}
 
 
 def _after_support(model: Model, memory: State, data: Dataset) -> Dataset:

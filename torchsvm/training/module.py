@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
@@ -20,8 +21,10 @@ from torchsvm.model.model_file import save_model
 from torchsvm.model.packing import pack, prefixed, unpack
 from torchsvm.settings import Settings
 from torchsvm.solvers import Ranks, Solver, State, make_solver
+from torchsvm.solvers.pilot import piloted
 from torchsvm.solvers.plan import Feed, for_loader, make_plan
-from torchsvm.tasks import Classification, Task
+from torchsvm.strata import strata_of
+from torchsvm.tasks import OneClass, Task, task_of
 from torchsvm.tasks.unseen import Unseen
 from torchsvm.training import resuming
 from torchsvm.training.calibrating import BRIEF, THOROUGH, held_out_scores, own_scores, trial_scores
@@ -45,12 +48,13 @@ class SVMModule(LightningModule):
     Attributes:
         start: A solver's `warm_start`, or its `memory` if `feed` is one pass.
         choices: The plan's choices, if an earlier fit has made them.
-        is_trial: Only its predictions matter, so it neither calibrates nor warns.
+        is_trial: Only its predictions matter, so it does not warn.
+        calibrates: Whether `model` gets probabilities, if its task has any.
         unseen: The scores that calibrated `model`.
     """
 
     solver: Solver
-    unseen: Unseen
+    unseen: Unseen | None = None
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()
@@ -62,7 +66,7 @@ class SVMModule(LightningModule):
         self.feed: Feed = "solver"
         self.start: State | None = None
         self.choices: dict[str, Any] | None = None
-        self.is_trial = False
+        self.is_trial, self.calibrates = False, True
         self._model: Model | None = None  # as of the present step
         self._tried: tuple[int, Model] | None = None  # the step and the model of the last trials
         self._resumed: resuming.Origin | None = None
@@ -72,7 +76,7 @@ class SVMModule(LightningModule):
     def model(self) -> Model:
         """The model as it stands, with probabilities. Its ``svm`` is the `nn.Module`."""
         model = self._snapshot()
-        if model.calibration is None and hasattr(self, "solver") and not self.is_trial:
+        if model.calibration is None and hasattr(self, "solver"):
             self.calibrate(is_final=self.solver.should_stop)
         return model
 
@@ -81,7 +85,7 @@ class SVMModule(LightningModule):
         return self.solver.progress
 
     def forward(self, x: Tensor) -> Tensor:
-        """Class scores."""
+        """Class scores, label scores, predicted numbers or one-class decision values."""
         return self._snapshot().svm.to(self.device)(x)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -91,10 +95,13 @@ class SVMModule(LightningModule):
     def calibrate(self, is_final: bool = True) -> None:
         """Fit the present model's probabilities."""
         model, solver = self._snapshot(), self.solver
+        if not solver.plan.is_calibrated:
+            return
         is_thorough = is_final and self.settings.probability
         with torch.inference_mode(False), full_precision(solver.like.device):
             unseen = held_out_scores(model, solver, self.data)
-            if unseen is None and not is_thorough:
+            # The solver's own scores are of rows whose group it has trained on.
+            if unseen is None and not is_thorough and self.data.groups is None:
                 unseen = own_scores(model, solver, self.data)
             if unseen is None:
                 # Trials take time, so a run in progress repeats them when its steps have doubled.
@@ -145,10 +152,9 @@ class SVMModule(LightningModule):
         self._evaluate("test", batch)
 
     def predict_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> list[Any]:
-        """Labels, for a batch of rows with or without their targets."""
+        """Predictions, for a batch of rows with or without their targets."""
         model, x = self._snapshot(), batch[0] if isinstance(batch, tuple | list) else batch
-        indices = model.predict(x.flatten(1) if isinstance(x, Tensor) else x)
-        return [model.task.labels[index] for index in indices.tolist()]
+        return model.answers(x.flatten(1) if isinstance(x, Tensor) else x).tolist()
 
     def on_fit_end(self) -> None:
         from sklearn.exceptions import ConvergenceWarning
@@ -163,7 +169,8 @@ class SVMModule(LightningModule):
             stop.wait_count >= stop.patience for stop in trainer.early_stopping_callbacks
         )
         if not (solver.converged or is_meant or self.feed == "one pass"):
-            advice = "raise max_iter or tol, lower C, or scale the features"
+            easier = "lower C" if self.settings.nu is None else "raise nu"
+            advice = f"raise max_iter or tol, {easier}, or scale the features"
             advice = advice if solver.should_stop else "one of the Trainer's limits ended it"
             message = f"training stopped after {solver.steps:,} steps, unconverged: {advice}"
         if message and trainer.is_global_zero:
@@ -202,13 +209,14 @@ class SVMModule(LightningModule):
     def _set_up(self, source: SVMDataModule | None, resumed: resuming.Origin | None) -> None:
         """Plan the fit, and build its solver."""
         trainer, feed = self.trainer, self.feed if source else "loader"
+        has_targets = self.settings.task != OneClass.name
         self.data: Dataset
         task: Task
         if source is not None:
             self.data, task, self.schema = source.sets["train"], source.task, source.schema
         else:
-            self.data, labels = collect(trainer.train_dataloader or [])
-            task, self.schema = Classification(labels.tolist()), None
+            find_task, self.schema = partial(task_of, name=self.settings.task), None
+            self.data, task = collect(trainer.train_dataloader or [], find_task, has_targets)
         # Tuners set an option by editing hparams.
         recorded = self.settings.arguments().items()
         edited = {k: self.hparams[k] for k, v in recorded if self.hparams.get(k, v) != v}
@@ -217,15 +225,17 @@ class SVMModule(LightningModule):
             resuming.refuse_other_settings(self.settings, resumed.settings)
         choices = resumed.choices if resumed else self.choices
         plan = make_plan(self.settings, task, self.data, self.anchor.dtype, feed, choices)
-        if source is None:
-            plan = for_loader(plan, len(split_batch(next(iter(trainer.train_dataloader or [])))[1]))
         ranks, strategy = Ranks(), trainer.strategy
         if trainer.world_size > 1:
             summed = partial(strategy.reduce, reduce_op="sum")
             exchanges = summed, strategy.broadcast, _gathered
             ranks = Ranks(trainer.global_rank, trainer.world_size, *exchanges)
+        plan = piloted(plan, self.settings, self.data, self.device, ranks)
+        plan = replace(plan, is_calibrated=self.calibrates and task.is_calibrated)
+        if source is None:
+            first = next(iter(trainer.train_dataloader or []))
+            plan = for_loader(plan, len(split_batch(first, has_targets)[1]))
         self.solver = make_solver(plan, self.data, self.device, ranks, self.start)
-        self.solver.is_trial = self.is_trial
         self._model = self._tried = None
 
     def _snapshot(self) -> Model:
@@ -251,6 +261,10 @@ class SVMModule(LightningModule):
             "converged": solver.converged,
             "settings": self.settings.plain(),
         }
+        if support is not None:
+            strata = self.data.strata_of(support.numpy(force=True))
+            sizes = np.bincount(strata, minlength=solver.task.strata)
+            self._model.about["support_sizes"] = sizes.tolist()
         return self._model
 
     def _evaluate(self, split: str, batch: Any) -> None:
@@ -259,11 +273,11 @@ class SVMModule(LightningModule):
         sums, y = torch.zeros(2, device=model.svm.coef.device), torch.as_tensor(targets)
         for scores in model.score_chunks(x):
             part = y[first : (first := first + len(scores))].to(scores.device)
-            losses = task.loss_and_slope(scores.T, part.clamp_min(0))[0].sum(0)
+            is_known = strata_of(part) >= 0  # an unknown class has no loss
             sums[0] += task.row_metric(task.decide(scores), part).sum()
-            sums[1] += losses[part >= 0].sum()  # an unknown target has no loss
-        counts = len(y), int((y >= 0).sum())
-        for name, total, count in zip((task.metric, "loss"), sums, counts, strict=True):
+            sums[1] += task.loss_and_slope(scores[is_known].T, part[is_known])[0].sum()
+        counts = len(y), int((strata_of(y) >= 0).sum())
+        for name, total, count in zip((task.logged, "loss"), sums, counts, strict=True):
             log_mean(self, f"{split}_{name}", total / max(count, 1), count)
 
     def _data_module(self) -> SVMDataModule | None:
@@ -309,9 +323,9 @@ def _gathered(value: Any) -> list[Any]:
 
 def _encoded(batch: Any, task: Task) -> Any:
     """A batch of a user's loader as solvers take it. Their own batches already are."""
-    if isinstance(batch, Tensor | Batch):
+    if isinstance(batch, Batch) or (isinstance(batch, Tensor) and not batch.is_floating_point()):
         return batch
-    x, targets, *weight = split_batch(batch)
+    x, targets, *weight = split_batch(batch, has_targets=task.name != OneClass.name)
     return Batch(x, task.encode(targets), *weight)
 
 

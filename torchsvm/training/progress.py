@@ -6,6 +6,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
+from torchsvm.tasks import TASKS
+
 MAX_RECORDS = 400  # about as many as a picture has room for
 RECORD_SHARE = 1 / 30  # of the steps so far, between records; so a curve is smooth on a log scale
 
@@ -56,9 +58,8 @@ class Progress(Callback):
         self.bar.update()
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if "val_accuracy" in trainer.callback_metrics:
-            accuracy = float(trainer.callback_metrics["val_accuracy"])
-            self._note(trainer.global_step, {"val_accuracy": accuracy})
+        for name in {f"val_{task.logged}" for task in TASKS.values()} & {*trainer.callback_metrics}:
+            self._note(trainer.global_step, {name: float(trainer.callback_metrics[name])})
 
     def on_train_end(self, *_: Any) -> None:
         if self.bar is not None:

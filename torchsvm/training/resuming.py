@@ -17,9 +17,9 @@ from torchsvm.nn.kernel_names import describe_kernel, kernel_in_words
 from torchsvm.settings import Settings
 from torchsvm.solvers import Solver
 
-VERSION = 3  # version 1 held the plan as a sentence, and 2 knew only two solvers
-# These leave the solution as it is. Class weights are compared once they are matched to classes.
-MAY_CHANGE = ("max_iter", "probability", "memory_mb", "class_weight")
+VERSION = 4  # 1 held the plan as a sentence, 2 knew only two solvers, and 3 only classes
+# These leave the solution as it is. Class weights and the task are compared once they are settled.
+MAY_CHANGE = ("max_iter", "probability", "memory_mb", "class_weight", "task")
 CHECKED_TARGETS = 1 << 16  # evenly spaced; a new order changes nearly all of them
 
 
@@ -48,7 +48,7 @@ class SolverOptimizer(torch.optim.Optimizer):
         if self.solver.plan.feed == "loader":
             return 0
         rows = np.arange(0, len(self.data), 1 + len(self.data) // CHECKED_TARGETS)
-        return zlib.crc32(self.data.strata_of(rows).astype(np.int64).data)
+        return zlib.crc32(np.ascontiguousarray(self.data.targets_of(rows)).data)
 
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """The closure hands its batch to the solver, which needs no autograd."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from torchsvm.data import Dataset
@@ -14,7 +13,8 @@ from torchsvm.settings import Settings
 from torchsvm.solvers.plan import make_kernel
 from torchsvm.tasks import Task
 from torchsvm.training.fitting import Device
-from torchsvm.training.folds import Fold, make_folds
+from torchsvm.training.folds import Fold, Splits, make_folds
+from torchsvm.training.scoring import Scoring, usual_scoring
 
 DEFAULT_C = (0.1, 1.0, 10.0, 100.0, 1000.0)  # steps of ten lose little, and warm starts suit them
 DEFAULT_GAMMA_FACTORS = (1 / 16, 1 / 4, 1.0, 4.0, 16.0)  # of the data's own scale
@@ -29,26 +29,30 @@ ROWS_TO_RANK = 1000  # held out, before mere rank may drop a candidate
 
 @dataclass(eq=False)
 class Candidate:
-    C: float
+    """C and gamma are None where the model has no such setting.
+
+    Attributes:
+        parts: Of each fold's score.
+        rows: How many it has been scored on.
+    """
+
+    C: float | None
     gamma: float | None
-    hits: list[np.ndarray] = field(default_factory=list)  # each fold's weights of the right rows
+    metric: str
+    parts: list[np.ndarray] = field(default_factory=list)
     weight: float = 0.0
+    rows: int = 0
 
     @property
-    def accuracy(self) -> float:
-        return sum(float(fold.sum()) for fold in self.hits) / self.weight
+    def score(self) -> float:
+        return sum(float(fold.sum()) for fold in self.parts) / (self.weight or 1)
 
     @property
     def params(self) -> dict[str, Any]:
-        return {"C": self.C} if self.gamma is None else {"C": self.C, "gamma": self.gamma}
+        return {name: value for name in STEPS if (value := getattr(self, name)) is not None}
 
     def summary(self) -> dict[str, Any]:
-        return {
-            "C": self.C,
-            "gamma": self.gamma,
-            "accuracy": self.accuracy,
-            "folds": len(self.hits),
-        }
+        return {"C": self.C, "gamma": self.gamma, self.metric: self.score, "folds": len(self.parts)}
 
 
 def search(
@@ -58,7 +62,8 @@ def search(
     *,
     C: Sequence[float] | None = None,
     gamma: Sequence[float] | None = None,
-    cv: int = 5,
+    cv: Splits = 5,
+    scoring: Scoring | None = None,
     device: Device = None,
     progress: bool = False,
 ) -> tuple[Candidate, list[Candidate]]:
@@ -67,28 +72,28 @@ def search(
     Each fold is fitted for the candidates still in the race. A default grid grows where its leader
     lies at an edge.
     """
-    if cv < 2:
+    if not isinstance(cv, Sequence) and cv < 2:
         raise ValueError(f"the search needs at least 2 folds, got {cv}")
-    costs = sorted(set(DEFAULT_C if C is None else map(float, C)))
-    candidates = [Candidate(c, g) for g in _gammas(settings, data, gamma) for c in costs]
+    scoring = scoring or usual_scoring(task, task.stratum_weights(settings, data.stratum_sizes))
+    costs, gammas = _costs(settings, task, C), _gammas(settings, data, gamma)
+    candidates = [Candidate(c, g, scoring.name) for g in gammas for c in costs]
     if not candidates:
         raise ValueError("the search needs at least one value of C and of gamma")
     for one in candidates:
         replace(settings, **one.params)  # refuses a bad value before any time is spent
-    is_open = {"C": C is None, "gamma": gamma is None and candidates[0].gamma is not None}
-    folds, racing = make_folds(settings, data, task, cv, device), candidates
-    if not folds:
-        raise ValueError("the search needs a class with at least two rows")
-    by_stratum = task.stratum_weights(settings, data.stratum_sizes)
+    grids, racing = {"C": C, "gamma": gamma}, candidates
+    is_open = {name: grids[name] is None and name in candidates[0].params for name in STEPS}
+    if not (folds := make_folds(settings, data, task, cv, device, scoring.needs_probabilities)):
+        raise ValueError("the search needs a class with at least two rows, in two groups if any")
     with tqdm(desc="Searching", unit=" fits", delay=1, disable=not progress) as bar:
 
         def run(some: list[Candidate], fold: Fold) -> None:
-            _, y, weight = fold.held
-            weight = by_stratum[y] * (1 if weight is None else weight)
+            held = fold.held
+            held = held._replace(weight=np.ones(len(held.y))) if held.weight is None else held
             for one in some:
-                predicted = fold.model(replace(settings, **one.params)).predict(fold.held.x).cpu()
-                one.hits.append(task.row_metric(predicted, torch.from_numpy(y)).numpy() * weight)
-                one.weight += float(weight.sum())
+                parts, weight = scoring.score(fold.model(replace(settings, **one.params)), held)
+                one.parts.append(parts)
+                one.weight, one.rows = one.weight + weight, one.rows + len(held.y)
                 bar.update()
 
         for done, make_fold in enumerate(folds, 1):
@@ -98,10 +103,13 @@ def search(
                     run(further, make_earlier())
                 candidates, racing = candidates + further, racing + further
             racing = _survivors(racing)
-        leader = _ranked(racing)[0]
-        if is_open["gamma"] and sum(map(len, leader.hits)) < CHEAP_SHARE * len(data):
+        if not (leader := _ranked(racing)[0]).weight:
+            raise ValueError(f"no fold gave a {scoring.name}: it needs rows of more than one label")
+        if is_open["gamma"] and leader.rows < CHEAP_SHARE * len(data):
             between = (leader.params["gamma"] * STEPS["gamma"] ** half for half in (-0.5, 0.5))
-            further = [Candidate(leader.C, float(f"{value:.3g}")) for value in between]
+            further = [
+                Candidate(leader.C, float(f"{value:.3g}"), scoring.name) for value in between
+            ]
             for make_fold in folds:
                 run(further, make_fold())
             candidates, racing = candidates + further, racing + further
@@ -125,7 +133,7 @@ def _beyond_the_edge(
                 one for one in candidates if getattr(one, name) == own and _is_near(one, leader)
             ]
             changed: dict[str, Any] = {name: value}
-            return [replace(one, hits=[], weight=0.0, **changed) for one in near]
+            return [replace(one, parts=[], weight=0.0, rows=0, **changed) for one in near]
     return []
 
 
@@ -136,9 +144,17 @@ def _is_near(one: Candidate, other: Candidate) -> bool:
 
 
 def _is_behind(one: Candidate, leader: Candidate, errors: float) -> bool:
-    """By McNemar's test, on the rows that both have been scored on."""
-    gap = np.concatenate([ahead - own for ahead, own in zip(leader.hits, one.hits, strict=False)])
+    """By McNemar's test, on the rows or the folds that both have been scored on."""
+    gap = np.concatenate([ahead - own for ahead, own in zip(leader.parts, one.parts, strict=False)])
     return bool(gap.sum() > errors * np.sqrt(np.square(gap).sum()))
+
+
+def _costs(settings: Settings, task: Task, given: Sequence[float] | None) -> list[Any]:
+    if task.name == "one_class" or (settings.nu is not None and task.name != "regression"):
+        if given is not None:
+            raise ValueError("C cannot be searched where nu takes its place")
+        return [None]
+    return sorted(set(DEFAULT_C if given is None else map(float, given)))
 
 
 def _gammas(settings: Settings, data: Dataset, given: Sequence[float] | None) -> list[Any]:
@@ -154,13 +170,13 @@ def _gammas(settings: Settings, data: Dataset, given: Sequence[float] | None) ->
 
 def _ranked(candidates: list[Candidate]) -> list[Candidate]:
     """Ties go to the smoother model."""
-    return sorted(candidates, key=lambda one: (-one.accuracy, one.C, one.gamma or 0))
+    return sorted(candidates, key=lambda one: (-one.score, one.C or 0, one.gamma or 0))
 
 
 def _survivors(racing: list[Candidate]) -> list[Candidate]:
     """Those not clearly behind the leader, and not too many."""
     ranked = _ranked(racing)
-    if sum(map(len, ranked[0].hits)) >= ROWS_TO_RANK:
+    if ranked[0].rows >= ROWS_TO_RANK and ranked[0].weight:
         ranked = ranked[: max(LEAST_RACING, math.ceil(len(ranked) / 2))]
     return [
         one for one in racing if one in ranked and not _is_behind(one, ranked[0], STANDARD_ERRORS)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import arff
+import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from torchsvm.data.chunk import CHUNK_VALUES, USUAL_TARGETS, Chunk
+from torchsvm.data.chunk import CHUNK_VALUES, USUAL_TARGETS, Chunk, as_labels
 from torchsvm.data.errors import DataError
 from torchsvm.data.notation import Notation
 from torchsvm.data.readers.request import ReadRequest
@@ -61,11 +62,12 @@ def _read(path: Path, lines: _Lines, request: ReadRequest) -> Iterator[Chunk]:
     content = arff.load(lines, return_type=arff.DENSE_GEN)
     names, kinds = zip(*content["attributes"], strict=True)
     nominal = [i for i, kind in enumerate(kinds) if isinstance(kind, list)]
-    target = next((i for i in nominal if names[i].lower() in USUAL_TARGETS[:-1]), len(names) - 1)
+    target = [next((i for i in nominal if names[i].lower() in USUAL_TARGETS[:-1]), len(names) - 1)]
     if (first := next(content["data"], None)) is None:
         return
     rows, schema, notation = chain([first], content["data"]), request.schema, Notation(request)
-    wants_table = request.ignore or request.categorical or len(names) <= _WIDEST_TABLE
+    has_roles = any(role is not None for role in (request.id, request.weight, request.group))
+    wants_table = request.ignore or request.categorical or has_roles or len(names) <= _WIDEST_TABLE
     is_sparse = lines.text.lstrip().startswith("{") and not (
         schema.columns if schema else wants_table
     )
@@ -74,15 +76,17 @@ def _read(path: Path, lines: _Lines, request: ReadRequest) -> Iterator[Chunk]:
         heading = Chunk(
             pa.table([[]] * len(names), names), str(path), str, named=True, target=target
         )
-        target = heading.target_position(told)
-        is_sparse = all(kind in _NUMBERS for i, kind in enumerate(kinds) if i != target)
+        target = heading.target_positions(told)
+        is_sparse = all(kind in _NUMBERS for i, kind in enumerate(kinds) if i not in target)
     if is_sparse:
         rows = arff.load(lines, return_type=arff.LOD_GEN)["data"]
     numbered = ((lines.number, row) for row in rows)
     while part := list(islice(numbered, max(CHUNK_VALUES // len(names), _FEWEST_ROWS))):
         numbers, values = zip(*part, strict=True)
         x, labels = (
-            _matrix(values, kinds, target) if is_sparse else (_table(values, kinds, names), None)
+            _matrix(values, kinds, names, target)
+            if is_sparse
+            else (_table(values, kinds, names), None)
         )
         locate = [f"line {number}" for number in numbers].__getitem__
         yield Chunk(x, str(path), locate, labels, not is_sparse, notation=notation, target=target)
@@ -97,13 +101,18 @@ def _table(rows: Any, kinds: Any, names: Any) -> Any:
     return pa.table(columns, names)
 
 
-def _matrix(rows: Any, kinds: Any, target: int) -> tuple[sparse.csr_array, Any]:
-    """A value that a row leaves out is 0, or the first that its attribute declares."""
-    unwritten = kinds[target][0] if isinstance(kinds[target], list) else 0
-    labels = [row.pop(target, unwritten) for row in rows]
-    places = [(i, key - (key > target)) for i, row in enumerate(rows) for key in row]
+def _matrix(rows: Any, kinds: Any, names: Any, targets: list[int]) -> tuple[sparse.csr_array, Any]:
+    columns = [_popped(rows, kinds[target], target) for target in targets]
+    before = np.searchsorted(sorted(targets), np.arange(len(kinds))).tolist()
+    places = [(i, key - before[key]) for i, row in enumerate(rows) for key in row]
     values = [float("nan" if value is None else value) for row in rows for value in row.values()]
     indices = tuple(zip(*places, strict=True)) or ([], [])
-    x = sparse.csr_array((values, indices), (len(rows), len(kinds) - 1))
+    x = sparse.csr_array((values, indices), (len(rows), len(kinds) - len(targets)))
+    return x, as_labels(columns, [names[target] for target in targets])
+
+
+def _popped(rows: Any, kind: Any, position: int) -> Any:
+    """A value that a row leaves out is 0, or the first that its attribute declares."""
+    labels = (row.pop(position, kind[0] if isinstance(kind, list) else 0) for row in rows)
     column = pa.array([None if label is None else str(label) for label in labels], pa.string())
-    return x, column.dictionary_encode() if isinstance(kinds[target], list) else column
+    return column.dictionary_encode() if isinstance(kind, list) else column

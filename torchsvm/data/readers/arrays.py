@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from torchsvm.data.chunk import CHUNK_VALUES, Chunk, as_column, rows_from
+from torchsvm.data.chunk import CHUNK_VALUES, Chunk, as_column, as_labels, rows_from
 from torchsvm.data.errors import DataError
 
 
@@ -35,7 +35,7 @@ def array_chunks(file: str, x: Any, y: Any) -> Iterator[Chunk]:
             f"{file}: expected rows of numbers, but found {x.dtype} of shape {x.shape}."
         )
     rows, width = x.shape[0], math.prod(x.shape[1:])
-    if y is not None and y.shape not in ((rows,), (rows, 1)):
+    if y is not None and (y.shape[:1] != (rows,) or len(y.shape) > 2):
         raise DataError(
             f"{file}: expected one label for each of {rows:,} rows, "
             f"but the labels have the shape {y.shape}."
@@ -44,5 +44,8 @@ def array_chunks(file: str, x: Any, y: Any) -> Iterator[Chunk]:
     step = max(CHUNK_VALUES // max(values_a_row, 1), 1)
     for start in range(0, rows, step):
         span = slice(start, min(start + step, rows))
-        labels = None if y is None else as_column(y[span].ravel())
+        columns = (
+            [] if y is None else list(map(as_column, y[span].reshape(span.stop - start, -1).T))
+        )
+        labels = as_labels(columns, list(map(str, range(len(columns)))))
         yield Chunk(x[span].reshape(span.stop - start, width), file, rows_from(start), labels)

@@ -7,6 +7,7 @@ numbers, takes the others: those with rows to skip, fields over several lines, o
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from torchsvm.data.chunk import Chunk
+from torchsvm.data.errors import DataError
 from torchsvm.data.notation import ALWAYS_MISSING, Notation
 from torchsvm.data.readers import sections
 from torchsvm.data.readers.layout import Dialect, Layout, detect_layout
@@ -39,7 +41,7 @@ def read_table(
     layout = detect_layout(first, request, notation, dialect)
     notation.point_may_group = layout.dialect.separator == ";"
     notation.settle_decimal(chain.from_iterable(layout.rows))
-    conversion = _conversion(layout, notation)
+    conversion = _conversion(layout, notation, request)
     drops_titles = request.schema is None and request.missing_labels == "drop"  # as unlabelled
 
     def parse(block: Block) -> _Parsed:
@@ -86,7 +88,7 @@ def _log_blank_rows(parsed: Iterator[_Parsed], leading: list[int]) -> Iterator[C
         _log.warning(message, chunk.file, f"{skipped:,} blank row{'s' * (skipped > 1)}", *first)
 
 
-def _conversion(layout: Layout, notation: Notation) -> Any:
+def _conversion(layout: Layout, notation: Notation, request: ReadRequest) -> Any:
     """Parses straight to numbers the columns that start with plain ones. It is only a short cut."""
     fraction = rf"([{notation.decimal}]\d*)?" if notation.decimal else ""
     plain = re.compile(rf"[+-]?(0|[1-9]\d{{0,14}})?{fraction}([eE][+-]?\d+)?")
@@ -98,6 +100,11 @@ def _conversion(layout: Layout, notation: Notation) -> Any:
     for position in range(layout.width):
         cells = {row[position] for row in layout.rows}.difference(markers)
         types[str(position)] = number if cells and all(map(plain.fullmatch, cells)) else "string"
+    names = layout.header or list(types)
+    heading = Chunk(pa.table([[]] * len(names), names), "", str, named=layout.header is not None)
+    for columns in request.verbatim:
+        with suppress(DataError):  # whoever needs the column will say that it is absent
+            types |= {str(position): "string" for position in heading.target_positions(columns)}
     return pyarrow.csv.ConvertOptions(
         column_types=types, null_values=markers, decimal_point=notation.decimal or "."
     )

@@ -17,7 +17,7 @@ from torchsvm.data.readers.text import Block, count, parse_blocks, read_blocks
 
 LARGEST_INDEX = 1 << 26  # past the widest public sets; a slip beyond it would take gigabytes
 _EXPECTED = (
-    f"expected one numeric label, then index:value pairs with indices from 0 to {LARGEST_INDEX:,}"
+    f"expected numeric labels, then index:value pairs with indices from 0 to {LARGEST_INDEX:,}"
 )
 
 
@@ -61,7 +61,8 @@ def _parse(block: Block) -> Chunk:
         raise DataError(_EXPECTED)
 
     labels = words.values.take(pa.array(line_starts[:-1], mask=~has_label))
-    labels.cast(pa.float64())  # only a check: as text, large whole numbers stay exact
+    # Only a check: as text, large whole numbers stay exact. Commas part a row's several labels.
+    pc.list_flatten(pc.split_pattern(labels, ",")).cast(pa.float64())
     pairs = word_starts[:-1][is_pair]
     indices = halves.values.take(pairs).cast(pa.int32()).to_numpy().copy()
     values = halves.values.take(pairs + 1).cast(pa.float64()).to_numpy().copy()

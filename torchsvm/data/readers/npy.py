@@ -42,7 +42,7 @@ def _open_array(path: Path, stream: IO[bytes]) -> Any:
     return StreamedArray(stream, shape[::-1], dtype)[0 : shape[-1]].T
 
 
-def _open_archive(path: Path, stream: IO[bytes], target: str | int | None) -> tuple[Any, Any]:
+def _open_archive(path: Path, stream: IO[bytes], target: Any) -> tuple[Any, Any]:
     """The one array with rows and columns, and the one with a value for each row."""
     archive = zipfile.ZipFile(stream)
     members = archive.namelist()

@@ -16,7 +16,7 @@ from torchsvm.data.errors import DataError
 from torchsvm.data.readers.files import labels_file
 from torchsvm.data.store.files import Store, StoreWriter
 
-REVISION = 6  # goes up whenever the same file would give a different store
+REVISION = 7  # goes up whenever the same file would give a different store
 DEFAULT_GIGABYTES = 20  # room for a few large data sets on a laptop's disk
 IN_USE_SECONDS = 3600  # a store opened this recently may belong to a running job
 _EDGE_BYTES = 1 << 16  # hashed at each end of a file; hashing all of it would take a whole read

@@ -1,7 +1,8 @@
 """Rows on disk as flat binary files, written once and then read through memory maps.
 
 Dense rows are in `values` (float32, row after row). Sparse rows are in `data`, `indices` and
-`ends`, as in CSR. `labels` has a code for each row, and `store.json` the sizes and notes.
+`ends`, as in CSR. `labels` has a code for each row; targets that are a matrix are in `matrix`
+instead. `weights` and `groups` may be empty. `store.json` has the sizes and notes.
 """
 
 import json
@@ -16,6 +17,7 @@ from scipy import sparse
 from torchsvm.data.dataset import Matrix
 
 _DTYPES = {"values": "<f4", "data": "<f4", "indices": "<i4", "ends": "<i8", "labels": "<i4"}
+_DTYPES |= {"matrix": "u1", "weights": "<f4", "groups": "<u4"}  # a matrix has a type of its own
 _MANIFEST = "store.json"
 
 
@@ -29,18 +31,29 @@ class StoreWriter(ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.folder = folder
-        self.rows = self.width = self.entries = 0
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in _DTYPES}
+        self.start_again()
+
+    def start_again(self) -> None:
+        self.rows = self.width = self.entries = 0
+        self._matrix_type: str | None = None
+        self._empty(*_DTYPES)
         self._write(ends=[0])
 
-    def append(self, x: Matrix, labels: np.ndarray) -> None:
+    def append(self, x: Matrix, y: np.ndarray, weights: Any = None, groups: Any = None) -> None:
         if isinstance(x, sparse.csr_array):
             ends = x.indptr[1:].astype(np.int64) + self.entries
             self._write(data=x.data, indices=x.indices, ends=ends)
             self.entries += x.nnz
         else:
             self._write(values=x)
-        self._write(labels=labels)
+        if y.ndim == 2:
+            self._matrix_type = y.dtype.str
+            self._write(matrix=np.ascontiguousarray(y).view(np.uint8), labels=np.zeros(len(y)))
+        else:
+            self._write(labels=y)
+        given = {"weights": weights, "groups": groups}
+        self._write(**{name: values for name, values in given.items() if values is not None})
         self.rows += x.shape[0]
         self.width = max(self.width, x.shape[1])
 
@@ -63,10 +76,13 @@ class StoreWriter(ExitStack):
                 rows = np.arange(start, min(start + step, self.rows))
                 self._write(values=store.take_sparse(rows).toarray())
             del store
-            for name in ("data", "indices", "ends"):
-                self._files[name].seek(0)
-                self._files[name].truncate()
+            self._empty("data", "indices", "ends")
             self._write_manifest(first_index, notes)
+
+    def _empty(self, *names: str) -> None:
+        for name in names:
+            self._files[name].seek(0)
+            self._files[name].truncate()
 
     def _write(self, **arrays: Any) -> None:
         for name, array in arrays.items():
@@ -77,6 +93,7 @@ class StoreWriter(ExitStack):
             file.flush()
         sizes = {name: file.tell() for name, file in self._files.items()}
         manifest = {"sizes": sizes, "width": self.width, "first_index": first_index, "notes": notes}
+        manifest["matrix_type"] = self._matrix_type
         (self.folder / _MANIFEST).write_text(json.dumps(manifest))
 
 
@@ -96,11 +113,23 @@ class Store:
         self.width: int = manifest["width"]
         self.first_index: int = manifest["first_index"]
         self.labels = self._arrays["labels"]
+        self._matrix = None
+        if manifest["matrix_type"] and len(self.labels):
+            self._matrix = (
+                self._arrays["matrix"].view(manifest["matrix_type"]).reshape(len(self), -1)
+            )
+        self.weights, self.groups = (
+            self._arrays[name] if len(self._arrays[name]) else None
+            for name in ("weights", "groups")
+        )
         self.entries = len(self._arrays["data"]) + len(self._arrays["values"])
         self.is_sparse = len(self._arrays["ends"]) > 1
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def targets(self, rows: np.ndarray) -> np.ndarray:
+        return self.labels[rows].astype(np.int64) if self._matrix is None else self._matrix[rows]
 
     def take(self, rows: np.ndarray) -> Matrix:
         if self.is_sparse:

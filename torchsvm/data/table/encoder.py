@@ -5,31 +5,36 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from torchsvm.data.chunk import Chunk
+from torchsvm.data.chunk import Chunk, as_labels
 from torchsvm.data.dataset import Batch, Matrix
 from torchsvm.data.errors import DataError, listing
+from torchsvm.data.options import Target
 from torchsvm.data.preprocessing import Preprocessing
 from torchsvm.data.spelling import Lookup, Value
 from torchsvm.data.table import cells
-from torchsvm.data.table.class_target import KnownTarget
 from torchsvm.data.table.kinds import KINDS
 from torchsvm.data.table.matching import ColumnMatcher
+from torchsvm.data.table.targets import known_target
 
 _log = logging.getLogger(__name__)
 
 
 class ChunkEncoder:
-    """`target` names the label column of files that do not call it what training did."""
+    """`target` names the label column of files that do not call it what training did.
 
-    def __init__(self, schema: Preprocessing, target: str | int | None = None) -> None:
-        self._schema = schema
+    If `id_column` is given, a batch without labels has that column's cells in their place.
+    """
+
+    def __init__(self, schema: Preprocessing, target: Target = None, id_column: Any = None) -> None:
+        self._schema, self._id_column = schema, id_column
         self._target = target
         self._match = ColumnMatcher(schema.columns, schema.has_header)
-        self._known_target = KnownTarget(schema.classes)
+        self._known_target = known_target(schema)
         self._category_index = [Lookup(column.categories) for column in schema.inputs]
         self._warned: set[int] = set()
         self._has_values = np.zeros(len(schema.inputs), bool)  # in the present file
@@ -49,21 +54,36 @@ class ChunkEncoder:
     def _batch(self, chunk: Chunk, labels: bool, is_first: bool) -> Batch:
         schema = self._schema
         chunk.notation.percent_is_unit = schema.percent_is_unit
+        ids = None if self._id_column is None else self._ids(chunk.as_table())
         chunk, raw = (
             self._read_table(chunk.as_table(), is_first)
             if schema.columns
             else self._read_numbers(chunk)
         )
-        if labels and chunk.labels is None and chunk.is_table:
-            label = [f" {column.name!r}" for column in schema.columns if column.kind == "label"]
+        if labels and chunk.labels is None and chunk.is_table and schema.task != "one_class":
+            label = f" {listing(schema.target_columns, 5)}".rstrip()
             known = f" Its columns are {listing(chunk.names)}." if chunk.named else ""
-            raise DataError(f"{chunk.file} lacks the label column{''.join(label)}.{known}")
-        raw, y = self._known_target.read(chunk, raw) if labels else (raw, None)
-        return Batch(schema.features(raw), y)
+            raise DataError(f"{chunk.file} lacks the label column{label}.{known}")
+        if not labels:
+            return Batch(schema.features(raw), ids)
+        targets = self._known_target(chunk)
+        return Batch(schema.features(targets.rows_of(raw)), targets.y)
+
+    def _ids(self, chunk: Chunk) -> np.ndarray:
+        if chunk.named or not self._schema.columns or self._id_column != self._schema.id_column:
+            column = chunk.x[chunk.position(self._id_column)]
+        else:
+            column = self._match(chunk)[self._id_column]
+        return np.array(cells.as_text(chunk, self._id_column, column).to_pylist(), object)
 
     def _read_table(self, chunk: Chunk, is_first: bool) -> tuple[Chunk, Matrix]:
+        names = self._schema.target_columns
         if self._target is not None:
-            chunk = chunk.with_labels_from(chunk.position(self._target))
+            chunk = chunk.with_labels_from(chunk.target_positions(self._target))
+        elif not names and chunk.named:  # only a one-class model trains without labels
+            usual = chunk.target_positions(None, is_optional=True)
+            known = Lookup([column.name for column in self._schema.columns])
+            chunk = chunk.with_labels_from([i for i in usual if known(chunk.names[i]) < 0])
         if is_first:
             self._check_last_column(chunk)
         found, inputs = self._match(chunk), self._schema.inputs
@@ -74,8 +94,9 @@ class ChunkEncoder:
             if not (column.categories or self._has_values[index]):
                 self._has_values[index] = not np.isnan(raw[index]).all()
         cells.check_finite(chunk, raw.T, [column.name for column in inputs])
-        label = next(column.name for column in self._schema.columns if column.kind == "label")
-        return replace(chunk, labels=found.get(label, chunk.labels)), raw.T
+        if names and all(name in found for name in names):
+            chunk = replace(chunk, labels=as_labels([found[name] for name in names], names))
+        return chunk, raw.T
 
     def _check_last_column(self, chunk: Chunk) -> None:
         """Without the label, but with a separator after each line, all columns would shift."""
@@ -99,9 +120,9 @@ class ChunkEncoder:
     def _read_numbers(self, chunk: Chunk) -> tuple[Chunk, Matrix]:
         schema, width = self._schema, self._schema.input_width or self._schema.num_features
         target = schema.label_position if self._target is None else self._target
-        has_spare_column = chunk.labels is None and chunk.x.shape[1] == width + 1
-        if has_spare_column and (target is not None or chunk.named):
-            chunk = chunk.with_labels_from(chunk.target_position(target))
+        spare = chunk.x.shape[1] - width if chunk.labels is None else 0
+        if spare in (1, len(schema.classes)) and spare and (target is not None or chunk.named):
+            chunk = chunk.with_labels_from(chunk.target_positions(target))
         x = chunk.x
         if not chunk.open_ended and x.shape[1] != width:
             raise DataError(

@@ -48,9 +48,10 @@ class ColumnMatcher:
     def _in_order(self, chunk: Chunk) -> dict[str, int]:
         width, full = chunk.x.shape[1], len(self._columns)
         width -= width > full and chunk.ends_blank
-        if width not in (full, full - 1):
+        unlabelled = sum(column.kind != "label" for column in self._columns)
+        if width not in (full, unlabelled):
             raise DataError(
-                f"{chunk.file} has {width} columns, but the training data had {full - 1} besides "
+                f"{chunk.file} has {width} columns, but the training data had {unlabelled} besides "
                 "the label. Without a header on both, columns are matched by position."
             )
         names = [column.name for column in self._columns if width == full or column.kind != "label"]

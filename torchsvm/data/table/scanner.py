@@ -1,25 +1,29 @@
 """Reading a training table for the first time, while deciding what each column is."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from torchsvm.data.chunk import Chunk
+from torchsvm.data.chunk import Chunk, as_labels
+from torchsvm.data.errors import DataError
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.preprocessing import Column, Kind
 from torchsvm.data.spelling import Vocabulary
 from torchsvm.data.table.cells import FirstCells, check_finite
 from torchsvm.data.table.kinds import FREE_TEXT, KINDS, TOLD, recognise
 from torchsvm.data.table.matching import ColumnMatcher
+from torchsvm.data.table.row_columns import ROLES, read_groups, read_weights
 
 
 class TableScanner:
-    """Turns chunks of a table into raw numbers, one for each column but the target.
+    """Turns chunks of a table into raw numbers, one for each column but the `targets`.
 
     A column counts as a number until the first chunk in which it has values decides its kind.
     """
 
-    def __init__(self, first: Chunk, options: ReadOptions) -> None:
+    def __init__(self, first: Chunk, options: ReadOptions, targets: Sequence[int]) -> None:
         told: dict[int, Kind] = {first.position(name): "number" for name in options.numeric}
         told |= {first.position(name): "category" for name in options.categorical}
         told |= {first.position(name): "ignored" for name in options.ignore}
@@ -27,17 +31,26 @@ class TableScanner:
             Column(name, told.get(index, "number"), note=TOLD * (index in told))
             for index, name in enumerate(first.names)
         ]
-        target = first.target_position(options.target)
-        self.target_name = first.names[target]
-        self.columns[target] = Column(self.target_name, "label")
+        self.roles: dict[str, str] = {}
+        for role, note in ROLES.items():
+            if (given := getattr(options, role)) is not None:
+                name = self.roles[role] = first.names[position := first.position(given)]
+                if position in targets:
+                    raise DataError(f"{first.file}: {name!r} cannot be both `target` and `{role}`.")
+                self.columns[position] = Column(name, "ignored", note=note)
+        self._targets = [first.names[position] for position in targets]
+        for position, name in zip(targets, self._targets, strict=True):
+            self.columns[position] = Column(name, "label")
         self.vocabularies = {column.name: Vocabulary() for column in self.columns}
-        self._inputs = [index for index in range(len(self.columns)) if index != target]
+        self._inputs = [i for i, column in enumerate(self.columns) if column.kind != "label"]
         self._undecided = {i for i in self._inputs if self.columns[i].kind == "number"}
         self._match = ColumnMatcher(self.columns, first.named)
 
-    def read(self, chunk: Chunk) -> tuple[Chunk, np.ndarray]:
-        """The chunk with its targets, and its raw numbers."""
+    def read(self, chunk: Chunk) -> tuple[Chunk, np.ndarray, Any, Any]:
+        """The chunk with its targets, its raw numbers, and any weights and groups."""
         found = self._match(chunk)
+        for name in {*self._targets, *self.roles.values()} - found.keys():
+            raise DataError(f"{chunk.file} lacks the column {name!r}.")
         raw = np.empty((len(self._inputs), chunk.x.shape[0]))
         for slot, index in enumerate(self._inputs):
             column = self.columns[index]
@@ -52,4 +65,9 @@ class TableScanner:
                 self.columns[index] = Column(column.name, "ignored", note=FREE_TEXT)
                 vocabulary.clear()
         check_finite(chunk, raw.T, [self.columns[index].name for index in self._inputs])
-        return replace(chunk, labels=found.get(self.target_name)), raw.T
+        weights, groups = (
+            read(chunk, self.roles[role], found[self.roles[role]]) if role in self.roles else None
+            for role, read in (("weight", read_weights), ("group", read_groups))
+        )
+        labels = as_labels([found[name] for name in self._targets], self._targets)
+        return replace(chunk, labels=labels), raw.T, weights, groups

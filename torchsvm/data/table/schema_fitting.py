@@ -10,7 +10,7 @@ from torchsvm.data.dataset import Matrix
 from torchsvm.data.errors import DataError
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.schema import Column, Schema
-from torchsvm.data.spelling import Lookup, Value
+from torchsvm.data.spelling import Lookup
 from torchsvm.data.store.files import Store
 from torchsvm.data.table.extremes import Extremes
 from torchsvm.data.table.kinds import EMPTY, KINDS
@@ -39,11 +39,11 @@ class FittedSchema(NamedTuple):
 
 
 def fit_schema(
-    store: Store, rows: np.ndarray | None, classes: list[Value], scale: Scale, options: ReadOptions
+    store: Store, rows: np.ndarray | None, scale: Scale, options: ReadOptions
 ) -> FittedSchema:
-    notes = store.notes
+    notes, target, position = store.notes, store.notes["target"], store.notes["label_position"]
     schema = Schema(
-        classes,
+        target["classes"],
         store.width,
         has_header=notes["has_header"],
         missing=tuple(map(str, options.missing)),
@@ -51,8 +51,12 @@ def fit_schema(
         missing_labels=options.missing_labels or "error",
         is_sparse=store.is_sparse,
         first_index=store.first_index if notes["open_ended"] else 1,
-        label_position=notes["label_position"],
+        label_position=tuple(position) if isinstance(position, list) else position,
         percent_is_unit=True,
+        task=target["task"],
+        target_units=tuple(target.get("units", ())),
+        splits_at_spaces=target.get("at_spaces", False),
+        id_column=notes["id_column"],
     )
     fit = _fit_sparse if store.is_sparse else _fit_table if notes["columns"] else _fit_dense
     return fit(store, rows, scale, schema)

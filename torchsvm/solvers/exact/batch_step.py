@@ -21,7 +21,7 @@ MOST_DAMPING = 4  # in diagonals; tiny coefficients would otherwise hold a step 
 
 
 def batch_step(
-    batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: float, is_convex: bool
+    batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: Tensor, is_convex: bool
 ) -> Tensor:
     """New coefficients for `batch`. It uses up `gram`. See `splitting_step` for `slack`."""
     slope = batch.target - batch.scores - bias
@@ -47,7 +47,8 @@ def momentum_step(
     descend.diagonal(dim1=1, dim2=2).add_(1)
     coef = ahead = batch.coef
     offset = coef + slope / curvature - coef @ descend
+    project = batch.projection(curvature)
     for done in range(iterations):
-        last, coef = coef, batch.project(affine(ahead, descend, offset), curvature)
+        last, coef = coef, project(affine(ahead, descend, offset))
         ahead = last.lerp(coef, 1 + done / (done + 1))
     return coef

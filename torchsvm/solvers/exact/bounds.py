@@ -22,7 +22,7 @@ def feasible_neighbours(
     duals: Duals, move: Tensor, kernel: PassKernel, rho: Tensor, stiffness: Tensor
 ) -> Iterator[Duals]:
     """Duals inside their bounds, with scores ever closer to those of `duals`."""
-    bounds = replace(duals, ridge=None)
+    bounds = replace(duals, ridge=None, tube=None)
     everywhere = torch.arange(move.shape[2], device=move.device).expand(len(move), -1)
     aim = duals.coef + move
     coef = torch.where((aim <= duals.lower) | (aim >= duals.upper), aim, duals.coef)
@@ -32,7 +32,7 @@ def feasible_neighbours(
         shift = kernel.effect(change, everywhere)
         yield replace(duals, coef=coef, scores=duals.scores + shift)
         shift += stiffness * change.sum(2, keepdim=True)
-        is_free, coef = (coef > duals.lower) & (coef < duals.upper), coef.clone()
+        is_free, coef = (coef > duals.lower) & (coef < duals.upper) & (coef != 0), coef.clone()
         for output in range(coef.shape[1]):
             one = slice(output, output + 1)
             rows = positions(is_free[:, output], at_least=1)

@@ -16,6 +16,7 @@ from torchsvm.solvers.exact import leave_one_out
 from torchsvm.solvers.exact.batch_choice import choose_batch, first_batch_size, larger_batch_size
 from torchsvm.solvers.exact.batch_step import batch_step
 from torchsvm.solvers.exact.bounds import feasible_neighbours
+from torchsvm.solvers.exact.budget import BudgetSearch
 from torchsvm.solvers.exact.pass_kernel import PassKernel
 from torchsvm.solvers.exact.problems import Duals, positions, put, take, total
 from torchsvm.solvers.exact.splitting import OUTLYING, is_nearly_definite
@@ -41,6 +42,12 @@ SIZED_ROWS = 32  # tell the size of kernel values within a factor of two
 FEW_ROWS = 300  # in a class; a quarter of them makes a model much like the final one
 COMPARED_ROWS = 64  # the same in both passes, so that their noise cancels
 STEP_WORK = 3e6  # a step's fixed cost, in kernel values
+UNIT_ROWS, UNIT_QUANTILE = 1024, 0.75  # of the residuals, where errors have no margin to count by
+LEAST_UNIT = 0.01  # of the scores' size; there the default tolerance has become LIBSVM's
+UNIT_RESIDUALS, MOST_UNIT = 2, 0.4  # the default then costs about 2% of the MSE, and 0.002 of R2
+ON_THRESHOLD = 256  # roundings of a one-class score; its sums in training err by fewer
+BUDGET_TRIALS = 5  # a search for nu may take the effort of so many problems
+BUDGET_TOLERANCE = 0.1  # of the tolerance; the default then keeps to nu within a hundredth of it
 LOCAL_OPTIMA = (
     "the kernel is far from positive definite on these rows, so training converged to one of many "
     "local optima: a smaller gamma usually does better"
@@ -54,6 +61,7 @@ class Controls:
     Attributes:
         spare_work: What may go into a closer solution than `tolerance` asks for.
         ranks_finely: Whether scores that lie close together must still rank their rows.
+        bias_penalty: What the bias's square counts for, beside a weight's.
     """
 
     has_bias: bool
@@ -62,6 +70,7 @@ class Controls:
     seed: int
     spare_work: float
     ranks_finely: bool = True
+    bias_penalty: float = 0.0
 
 
 class DualDescent:
@@ -70,6 +79,7 @@ class DualDescent:
     The bias is the multiplier of ``sum(coef) = 0``, found by the method of multipliers.
 
     Attributes:
+        unit: What each problem's errors count against: the margin, or a typical residual.
         unfinished: The problems that are not yet known to be solved.
         open: Those of them that are still being stepped on in this pass.
         active: The rows of each open problem that are in this pass.
@@ -83,7 +93,10 @@ class DualDescent:
     kernel: PassKernel
     error: Tensor
 
-    SAVED = ("bias", "last_bias", "unfinished", "open", "active", "in_pass", "early_scores")
+    SAVED = (
+        *("bias", "last_bias", "unit", "unfinished"),
+        *("open", "active", "in_pass", "early_scores"),
+    )
     COUNTERS = ("seen", "batch_size", "steps", "pass_steps", "effort", "has_local_optima")
 
     def __init__(
@@ -114,6 +127,8 @@ class DualDescent:
         lengths = sizes.diagonal(dim1=1, dim2=2)[0]
         is_usual = lengths <= OUTLYING * lengths.quantile(0.75)
         self.kernel_size = float(sizes[0, is_usual][:, is_usual].amax(1).mean()) or 1
+        self.unit = torch.ones_like(bias[:, :1])
+        self.search = None if duals.budget is None else BudgetSearch(duals, self.kernel_size)
         largest_coef = float((duals.upper - duals.lower).amin(1).max()) or 1
         self.first_coef = min(largest_coef, 3 / self.kernel_size)
         if state is None:
@@ -126,22 +141,27 @@ class DualDescent:
         return not len(self.open)
 
     @property
+    def unsettled(self) -> int:
+        """How many problems are not solved."""
+        return len(self.unfinished) + (int(self.search.is_beyond.sum()) if self.search else 0)
+
+    @property
     def is_polishing(self) -> bool:
         """Whether every row has been through a pass, so that the model has all but its digits."""
         return self.done or (self.seen == self.size and bool(self.error.max() <= SAMPLE_TOLERANCE))
 
     @property
     def is_exhausted(self) -> bool:
-        return self.effort > MAX_EPOCHS * max(self.size, LEAST_EPOCH_ROWS)
+        trials = BUDGET_TRIALS if self.search else 1
+        return self.effort > trials * MAX_EPOCHS * max(self.size, LEAST_EPOCH_ROWS)
 
     @property
     def tolerance(self) -> float:
         """Few rows leave few errors to cancel, and cost little to settle further. So this starts at
         a hundredth of what was asked for, and rises to that as the spare work is used up.
         """
-        rows = min(self.effort, self.steps * self.size)
         values = self.duals.coef.numel() * (1 + 10 * min(1, self.batch_size / self.size))
-        used = (self.steps * STEP_WORK + rows * values) / self.controls.spare_work
+        used = (self.steps * STEP_WORK + self.effort * values) / self.controls.spare_work
         return self.controls.tolerance * min(max(used, 0.1), 1) ** 2
 
     def choose_batch(self) -> Tensor:
@@ -159,13 +179,13 @@ class DualDescent:
         if not (self.tiles.traits.is_definite or self.has_local_optima):
             self.has_local_optima = not is_nearly_definite(gram, self.rho)
         bias = self.near_bias + stiffness * self._imbalance()
-        slack, is_convex = self.tolerance / 20, not self.has_local_optima
+        slack, is_convex = self.tolerance / 20 * self.near_unit, not self.has_local_optima
         coef = batch_step(duals, gram, bias, self.rho, slack, is_convex)
         put(self.near.coef, batch, coef)
         self.near.scores += self.kernel.effect(coef - duals.coef, batch)
         self.near_bias = self.near_bias + stiffness * self._imbalance()
         self.steps += 1
-        self.effort += self.batch_size
+        self.effort += batch.shape[1]
         self.pass_steps += 1
         self._measure()
         self._review()
@@ -182,8 +202,12 @@ class DualDescent:
         self._put_back()
         duals = self.duals
         is_plain_hinge = duals.ridge is None and not duals.sums_to_zero
-        is_exact = self.done and self.controls.has_bias and is_plain_hinge
-        return duals, duals.best_bias() if is_exact else self.bias
+        is_free = self.controls.has_bias and not self.controls.bias_penalty
+        is_exact = self.done and is_free and is_plain_hinge
+        bias = duals.best_bias() if is_exact else self.bias
+        if duals.balance is not None:  # rows on the threshold, which may be many, stay inside it
+            bias = bias + ON_THRESHOLD * torch.finfo(bias.dtype).eps * bias.abs()
+        return duals, bias
 
     def unseen_scores(self, spare_work: float) -> Tensor:
         """The rows' scores, bias included, as if they had not been trained on; NaN if unknown.
@@ -221,10 +245,16 @@ class DualDescent:
     def state_dict(self) -> dict[str, Any]:
         self._put_back()
         state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
+        state["search"] = self.search and self.search.state_dict()
         return state | {"coef": self.duals.coef, "scores": self.duals.scores}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        state = {"early_scores": self.early_scores} | state  # version 1 has none
+        state = {
+            "early_scores": self.early_scores,
+            "unit": self.unit,
+        } | state  # older ones lack them
+        if self.search:
+            self.search.load_state_dict(state["search"])
         self.duals.coef.copy_(state["coef"])
         self.duals.scores.copy_(state["scores"])
         for name in self.SAVED:
@@ -265,8 +295,11 @@ class DualDescent:
             rho,
             self._stiffness(self.batch_size)[chosen],
         ):
-            imbalance = duals.coef.sum(2, keepdim=True) + screened
-            is_good = self._error(duals.move(bias, rho), duals, rho, imbalance) <= goal
+            imbalance = self._imbalance_of(duals, bias) + screened
+            error = self._error(
+                duals.move(bias, rho), duals, rho, imbalance, self.near_unit[chosen]
+            )
+            is_good = error <= goal
             self.near.coef[chosen[is_good]] = duals.coef[is_good]
             self.near.scores[chosen[is_good]] = duals.scores[is_good]
             waiting[chosen[is_good]] = False
@@ -277,30 +310,78 @@ class DualDescent:
 
     def _next_pass(self) -> None:
         problems, before, seen = self.unfinished, self.seen, self._sample_size()
+        is_off = torch.zeros_like(problems, dtype=torch.bool)
+        if self.search and before:
+            is_off, seen = self._keep_to_budget(self.search, seen)
         duals = self.duals.map(lambda values: values[problems, :, :seen])
-        bias, rho = self.bias[problems], self._damping(duals)
+        bias, rho = self.bias[problems], self._damping(duals, self.unit[problems])
         # Until they are scored again, screened rows are best assumed to have kept their margins.
         shift = self.last_bias[problems] - bias
         duals.scores += shift * ~self.in_pass[problems, None, :seen]
         self.last_bias[problems] = bias
-        is_recheck = before == seen and self.tolerance >= THOROUGH_BELOW
+        is_recheck = before == seen and self.tolerance >= THOROUGH_BELOW and duals.has_margin
         self._rescore(duals, problems, bias, rho, may_skip=is_recheck)
+        if before < seen and not duals.has_margin:
+            bias = self._take_in(duals, before, bias, rho)
+            rho = self._damping(duals, self.unit[problems])
         self.duals.scores[problems, :, :seen] = duals.scores
         if 0 < before < seen == self.size:
             mean, deviation = _moments(self.duals.scores[..., : min(before, COMPARED_ROWS)])
             self.early_scores = (self.duals.scores[..., before:] - mean) / deviation
-        move = duals.move(bias, rho)
-        near = (duals.distance_to_margin(bias) < SCREEN) | duals.is_free() | _moves(move, rho)
-        near |= duals.is_outside()
+        move, unit = duals.move(bias, rho), self.unit[problems]
+        near = (duals.distance_to_margin(bias) < SCREEN * unit[:, 0]) | _moves(move, rho / unit)
+        near |= duals.is_free() | duals.is_outside()
         if before == self.size:
-            error = self._error(move, duals, rho, duals.coef.sum(2, keepdim=True))
-            unsettled = error > self.tolerance * RECHECK_SLACK
+            error = self._error(move, duals, rho, self._imbalance_of(duals, bias), unit)
+            unsettled = (error > self.tolerance * RECHECK_SLACK) | is_off
             problems, near = problems[unsettled], near[unsettled]
         self.seen, self.pass_steps = seen, 0
         self.unfinished = self.open = problems
         self.active = positions(near, at_least=self.batch_size)
         self.in_pass[problems] = torch.zeros_like(self.in_pass[problems]).scatter(1, self.active, 1)
         self._gather()
+
+    def _keep_to_budget(self, search: BudgetSearch, wanted: int) -> tuple[Tensor, int]:
+        """Which problems need another trial, and how many of the `wanted` rows the pass takes."""
+        problems, is_sample = self.unfinished, self.seen < self.size
+        goal = SAMPLE_TOLERANCE / 2 if is_sample else BUDGET_TOLERANCE * self.tolerance
+        is_off, factor = search.adjust(problems, self.seen, goal, self.unit[problems])
+        for values in (self.duals.coef, self.duals.scores, self.bias, self.last_bias):
+            values[problems] *= factor
+        if not is_sample or is_off.any():
+            return is_off, self.seen
+        search.grow(problems, self.seen, wanted)
+        return is_off, wanted
+
+    def _take_in(self, duals: Duals, first: int, bias: Tensor, rho: Tensor) -> Tensor:
+        """Set the `unit` by the new rows, which start at `first`. Returns the bias.
+
+        Steps keep a `balance` but are slow to reach one, so the new rows bring their part of it.
+        """
+        problems, growth = self.unfinished, 1.0
+        some = duals.map(lambda values: values[..., first : first + UNIT_ROWS])
+        residuals = some.target - some.scores - bias
+        if duals.balance is not None and (first or not duals.coef.any()):
+            duals.fill(first)
+            self.duals.coef[problems, :, : duals.coef.shape[2]] = duals.coef
+            self.in_pass[problems] = False
+            self._rescore(duals, problems, bias, rho, may_skip=False)
+            bias = self.bias[problems] = self.last_bias[problems] = duals.best_bias()
+            growth = duals.coef.shape[2] / max(first, 1)
+            residuals = residuals * growth if first else some.scores + bias
+        residuals = residuals.abs().masked_fill_(some.upper == some.lower, torch.nan)
+        typical = residuals.nanquantile(UNIT_QUANTILE, 2, keepdim=True).nan_to_num_(1)
+        if duals.balance is None:
+            unit = (UNIT_RESIDUALS * typical).clamp_(LEAST_UNIT, MOST_UNIT)
+        else:
+            unit = typical.maximum(LEAST_UNIT * self._score_size(duals, bias))
+        self.unit[problems] = unit.amin(1, keepdim=True)
+        return bias
+
+    def _score_size(self, duals: Duals, bias: Tensor) -> Tensor:
+        """A one-class SVM's threshold; or, where its terms cancel, what rounding leaves of it."""
+        rounding = torch.finfo(bias.dtype).eps ** 0.5 * self.kernel_size
+        return bias.abs().maximum(rounding * total(duals.coef.abs())) + 1e-30
 
     def _sample_size(self) -> int:
         if not self.seen and self.duals.coef.any():  # a warm start
@@ -331,7 +412,11 @@ class DualDescent:
             put(duals.scores, part, scores)
             if may_skip:
                 move = duals.at(part).move(bias, rho)
-                if not (_moves(move, rho, self.tolerance) & stale.gather(1, part)).any():
+                moves = _moves(move, rho / self.unit[problems], self.tolerance)
+                ranked = distance.gather(1, part)
+                # Copies of one row can fill a slice, and say nothing of the rows behind them.
+                is_varied = (ranked.diff() != 0).float().mean() > 1 / 2
+                if is_varied and not (moves & stale.gather(1, part)).any():
                     break
 
     def _gather(self) -> None:
@@ -340,8 +425,9 @@ class DualDescent:
         self.near = self.duals.map(lambda values: take(values[self.open], self.active))
         rows = self._embedded(self.rows[self.open].gather(1, self.active))
         self.kernel = PassKernel(self.tiles, rows)
-        self.near_bias = self.bias[self.open]
-        screened = self.duals.coef[self.open] * ~self.in_pass[self.open, None]
+        self.near_bias, self.near_unit = self.bias[self.open], self.unit[self.open]
+        screened = self.duals.excess()[self.open] * ~self.in_pass[self.open, None]
+        screened[..., self.seen :] = 0
         self.screened_sum = screened.sum(2, keepdim=True)
         self._measure()
 
@@ -355,32 +441,42 @@ class DualDescent:
         self.bias[self.open] = self.near_bias
 
     def _measure(self) -> None:
-        self.rho = self._damping(self.near)
+        self.rho = self._damping(self.near, self.near_unit)
         self.move = self.near.move(self.near_bias, self.rho)
-        self.error = self._error(self.move, self.near, self.rho, self._imbalance())
+        self.error = self._error(self.move, self.near, self.rho, self._imbalance(), self.near_unit)
 
     def _imbalance(self) -> Tensor:
-        return self.near.coef.sum(2, keepdim=True) + self.screened_sum
+        return self._imbalance_of(self.near, self.near_bias) + self.screened_sum
+
+    def _imbalance_of(self, duals: Duals, bias: Tensor) -> Tensor:
+        excess, penalty = duals.excess().sum(2, keepdim=True), self.controls.bias_penalty
+        return excess.sub_(bias, alpha=penalty) if penalty else excess
 
     def _stiffness(self, size: int) -> Tensor:
         """Stiffer settles the bias sooner, but conditions a batch of many rows badly."""
         of_rho, of_kernel = BIAS_STIFFNESS
         factor = 10 if self.has_local_optima else min(max(STIFF_ROWS / size, 1), 10)
-        return (of_rho * self.rho + of_kernel * self.kernel_size) * factor * self.controls.has_bias
+        free = (of_rho * self.rho + of_kernel * self.kernel_size) * (
+            factor * self.controls.has_bias
+        )
+        return free / (1 + free * penalty) if (penalty := self.controls.bias_penalty) else free
 
-    def _damping(self, duals: Duals) -> Tensor:
+    def _damping(self, duals: Duals, unit: Tensor) -> Tensor:
         """``rho``, which puts coefficients on the scale of scores."""
         size, count = total(duals.coef.abs()), total(duals.coef.sign().abs_())
         typical = torch.where(count > 0, size / count, self.first_coef)
-        return DAMPING / typical.clamp_min(1e-6 * self.first_coef)
+        return DAMPING * unit / typical.clamp_min(1e-6 * self.first_coef)
 
-    def _error(self, move: Tensor, duals: Duals, rho: Tensor, imbalance: Tensor) -> Tensor:
-        """The typical violation of the optimality conditions, in units of the margin."""
+    def _error(
+        self, move: Tensor, duals: Duals, rho: Tensor, imbalance: Tensor, unit: Tensor
+    ) -> Tensor:
+        """The typical violation of the optimality conditions, in each problem's `unit`."""
+        rho = rho / unit
         violation = rho * total(move.square()) / (total(move.abs()) + 1e-30)
         drift = (
             rho * imbalance.abs().amax(1, keepdim=True) * IMBALANCE_COST * self.controls.has_bias
         )
-        if not self.controls.ranks_finely:
+        if not (self.controls.ranks_finely and duals.has_margin):
             return torch.maximum(violation, drift).flatten()
         # Where most scores lie close together, they must be resolved that much finer to rank right.
         if (scores := duals.scores).shape[1] == 1:

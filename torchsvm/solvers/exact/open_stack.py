@@ -146,4 +146,5 @@ class OpenStack:
         numbers = (rows.gather(1, part) for part in (support, some))
         exact = self.rows.exact_scores(take(duals.coef, support), *numbers)
         error = (exact - take(duals.scores, some)) * take(is_current[:, None], some)
-        return bool(error.square().mean((1, 2)).max().sqrt() > self.descent.controls.tolerance / 2)
+        size = (error / self.descent.unit).square().mean((1, 2)).max().sqrt()
+        return bool(size > self.descent.controls.tolerance / 2)

@@ -5,7 +5,7 @@ other strategies are one problem of many outputs.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -25,11 +25,14 @@ class Duals:
     upper: Tensor
     ridge: Tensor | None
     sums_to_zero: bool
+    tube: Tensor | None = None
+    balance: Tensor | None = None
+    budget: Tensor | None = None
+    has_margin: bool = True
 
     @classmethod
     def of(cls, stack: DualStack, coef: Tensor, scores: Tensor) -> "Duals":
-        terms = stack.target, stack.lower, stack.upper, stack.ridge, stack.sums_to_zero
-        return cls(coef, scores, *terms)
+        return cls(coef, scores, *(getattr(stack, field.name) for field in fields(cls)[2:]))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Duals":
         """The result of slicing or gathering every tensor alike."""
@@ -43,11 +46,22 @@ class Duals:
         return self.map(lambda values: take(values, rows))
 
     def project(self, point: Tensor, rho: Tensor) -> Tensor:
-        """The feasible ``c`` that minimises ``rho |c - point|^2 + ridge . c^2``."""
+        """The feasible ``c`` that minimises ``rho |c - point|^2 + 2 tube . |c| + ridge . c^2``."""
+        return self.projection(rho)(point)
+
+    def projection(self, rho: Tensor) -> Callable[[Tensor], Tensor]:
+        """`project`, for many points."""
         shrink = None if self.ridge is None else rho / (rho + self.ridge)
-        if self.sums_to_zero:
-            point = point - self._balancing_shift(point, shrink)
-        return (point if shrink is None else point * shrink).clamp(self.lower, self.upper)
+        reach = None if self.tube is None else (-self.tube / rho, self.tube / rho)
+
+        def project(point: Tensor) -> Tensor:
+            if reach is not None:
+                point = point - point.clamp(*reach)
+            if self.sums_to_zero:
+                point = point - self._balancing_shift(point, shrink)
+            return (point if shrink is None else point * shrink).clamp(self.lower, self.upper)
+
+        return project
 
     def move(self, bias: Tensor, rho: Tensor) -> Tensor:
         """A projected gradient step of size ``1 / rho``: zero exactly at the optimum."""
@@ -60,24 +74,47 @@ class Duals:
         if self.sums_to_zero:  # margins are between a row's own class and each rival
             own = self.upper > 0
             slope = (slope - (slope * own).sum(1, keepdim=True)).masked_fill_(own, torch.inf)
+        if self.tube is not None:
+            slope = slope.abs_().sub_(self.tube)
         return slope.abs_().masked_fill_(self.upper == self.lower, torch.inf).amin(1)
 
     def is_free(self) -> Tensor:
         """``(problems, rows)``: rows on the margin, whose coefficients can move either way."""
         inside = (self.coef > self.lower) & (self.coef < self.upper)
+        if self.tube is not None:
+            inside &= self.coef != 0
         return inside.sum(1) > 1 if self.sums_to_zero else inside.any(1)
 
     def is_outside(self) -> Tensor:
         """``(problems, rows)``: rows with a coefficient beyond its bounds."""
         return ((self.coef < self.lower) | (self.coef > self.upper)).any(1)
 
+    def excess(self) -> Tensor:
+        """Each coefficient's part in what the bias must bring to zero."""
+        return self.coef if self.balance is None else self.coef - self.balance
+
     def best_bias(self) -> Tensor:
         """The bias with the least hinge loss; where a range of them ties, its middle."""
-        kinks, order = (self.target - self.scores).sort(dim=2)
-        slope = (self.upper - self.lower).gather(2, order).double().cumsum(2)
+        kinks, drops = self.target - self.scores, self.upper - self.lower
+        if self.tube is not None:
+            kinks = torch.cat([kinks - self.tube, kinks + self.tube], 2)
+            drops = torch.cat([self.upper, -self.lower], 2)
+        kinks, order = kinks.sort(dim=2)
+        slope = drops.gather(2, order).double().cumsum(2)
         level = self.upper.double().sum(2, keepdim=True)
+        if self.balance is not None:
+            level = level - self.balance.double().sum(2, keepdim=True)
         ends = torch.searchsorted(slope, torch.cat([level * (1 - 1e-9), level * (1 + 1e-9)], 2))
         return kinks.gather(2, ends.clamp_max(kinks.shape[2] - 1)).mean(2, keepdim=True)
+
+    def fill(self, first: int) -> None:
+        """Share the `balance` of the rows from `first` on among those with the lowest scores."""
+        assert self.balance is not None
+        order = self.scores[..., first:].argsort(dim=2, stable=True)
+        room = self.upper[..., first:].gather(2, order)
+        taken = room.double().cumsum(2) - room
+        left = self.balance[..., first:].double().sum(2, keepdim=True) - taken
+        self.coef[..., first:].scatter_(2, order, left.to(room).clamp_min_(0).minimum(room))
 
     def _balancing_shift(self, point: Tensor, shrink: Tensor | None) -> Tensor:
         """The root of each row's sum, which is piecewise linear and falling in the shift."""

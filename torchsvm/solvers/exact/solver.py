@@ -16,6 +16,7 @@ from torchsvm.linalg import rows_like, tensor_like
 from torchsvm.nn.kernels import traits_of
 from torchsvm.nn.svm import SVM, KernelBasis, as_centres
 from torchsvm.solvers.exact import needs, small
+from torchsvm.solvers.exact.copies import Copies
 from torchsvm.solvers.exact.dealing import Deal
 from torchsvm.solvers.exact.descent import LOCAL_OPTIMA, Controls
 from torchsvm.solvers.exact.open_stack import (
@@ -83,6 +84,8 @@ class ExactSolver(Solver):
         self.strata = torch.from_numpy(data.strata_of(np.arange(len(data)))).to(device)
         weight = self.stratum_weights[self.strata]
         weight = weight if self.weight is None else weight * tensor_like(self.weight, weight)
+        self.copies = Copies(self.x, targets, weight) if plan.merges_copies else None
+        weight = weight if self.copies is None else self.copies.weight
         self.rows = TrainingRows(plan, self.kernel, self.x, self.like)
         shuffled = np.random.default_rng(settings.seed).permutation(len(data))
         order = torch.from_numpy(shuffled).to(device)
@@ -130,7 +133,7 @@ class ExactSolver(Solver):
         self.done, self.converged = self._status()
 
     def machine(self) -> Machine:
-        coef, _, bias, _ = self._solution(with_unseen=False)
+        coef, bias = self._coefficients()
         support = self._support(coef)
         sizes = self.strata[support].bincount(minlength=self.task.strata).tolist()
         coef = coef.index_select(0, support)
@@ -146,21 +149,28 @@ class ExactSolver(Solver):
         return Machine(svm, support)
 
     def unseen_scores(self) -> Tensor:
-        return self._solution(with_unseen=True).unseen
+        _, scores, bias, unseen = self._solution(with_unseen=True)
+        if self.copies is None:
+            return unseen
+        biases = self.task.in_slots(bias.expand(len(self.y), -1), self.y)
+        return self.copies.unseen(unseen, scores + biases)
 
     def trial(self, data: ArrayDataset) -> SVM:
-        solver = ExactSolver(self.plan, data, self.like.device, Ranks(), None)
-        solver.is_trial = True
-        solver._run(math.inf)
-        return solver.machine().svm
+        return ExactSolver(self.plan, data, self.like.device, Ranks(), None).solved().svm
+
+    def solved(self) -> Machine:
+        """Train at once, for a model that needs no probabilities."""
+        self.plan = replace(self.plan, is_calibrated=False)
+        self._run(math.inf)
+        return self.machine()
 
     def warm_start(self) -> State | None:
         state = {name: getattr(self, name) for name in ("coef", "scores", "bias")}
-        return state if self.converged else None
+        return state if self.converged and self.task.nu is None else None
 
     def memory(self) -> State:
         """Only the support vectors matter, and the model has their features."""
-        rows = self._support(self._solution(with_unseen=False).coef).cpu()
+        rows = self._support(self._coefficients()[0]).cpu()
         weight = torch.ones(len(self.y)) if self.weight is None else torch.from_numpy(self.weight)
         return {"y": self.y.cpu()[rows], "weight": weight[rows].double()}
 
@@ -219,7 +229,7 @@ class ExactSolver(Solver):
     def _limits(self) -> StackLimits:
         """Stacks that fit the memory, and that give each process a like share."""
         (rows, problem_rows, small_rows), task = self._widest_limits(), self.task
-        if task.problems > small.MANY_PROBLEMS and self.plan.settings.fit_intercept:
+        if task.problems > small.MANY_PROBLEMS and self.plan.may_centre and task.nu is None:
             small_rows = small.most_rows(self.rows.fastest[0], self.rows.width)
         row_bytes = needs.stacked_row_bytes(self.rows.width, self.like.element_size())
         rows = max(1, min(rows, int(self.spare_bytes / row_bytes)))
@@ -233,6 +243,7 @@ class ExactSolver(Solver):
         self.stacks = self.task.dual_problems(self.y, self.cost, self.order, limits)
         options = settings.fit_intercept, self.tolerance, settings.batch_size, settings.seed
         self.controls = Controls(*options, SPARE_WORK / len(self.stacks))
+        self.controls = replace(self.controls, bias_penalty=settings.bias_penalty)
 
     def _deal(self, stacks: Any, begun: dict[int, State]) -> None:
         self.deal, self.begun = Deal(stacks, self.ranks.size), begun
@@ -255,7 +266,7 @@ class ExactSolver(Solver):
         if self._held is None:
             return None
         if self.open is None:
-            held_out = None if self.is_trial else self.joins_late
+            held_out = self.joins_late if self.plan.is_calibrated else None
             options = self.task.slots, self.rows, self.tolerance, held_out
             part, left = solve_small(self.stack, *options)
             if len(left):
@@ -264,8 +275,8 @@ class ExactSolver(Solver):
         is_shared = self.ranks.size > 1 and len(self.stacks) > 1
         if not self.open.step(batch, SHARED_STEP_WORK * is_shared):
             return None
-        descent, part = self.open.descent, self._open_part(self.open, not self.is_trial)
-        return News(part, True, len(descent.unfinished), descent.has_local_optima)
+        descent, part = self.open.descent, self._open_part(self.open, self.plan.is_calibrated)
+        return News(part, True, descent.unsettled, descent.has_local_optima)
 
     def _open_part(self, open: OpenStack, with_unseen: bool) -> Part:
         share = LEAVE_ONE_OUT_WORK * open.descent.bias.numel() / len(self.bias)
@@ -273,6 +284,11 @@ class ExactSolver(Solver):
 
     def _gathered(self, value: Any) -> list[Any]:
         return self.ranks.gathered(_on_host(value) if self.ranks.size > 1 else value)
+
+    def _coefficients(self) -> tuple[Tensor, Tensor]:
+        """Those of all rows, and the bias."""
+        coef, _, bias, _ = self._solution(with_unseen=False)
+        return coef if self.copies is None else self.copies.spread(coef), bias
 
     def _support(self, coef: Tensor) -> Tensor:
         """The rows that are support vectors, sorted by stratum."""
@@ -332,7 +348,8 @@ class ExactSolver(Solver):
         for strata, some in zip(self.strata[support].split(size), coef.split(size), strict=True):
             sums.index_add_(0, strata, some.abs())
         rounding = torch.finfo(coef.dtype).eps * typical * sums.max()
-        return torch.float64 if rounding > self.controls.tolerance / 4 else coef.dtype
+        allowed = self.controls.tolerance * self.task.finest_unit / 4
+        return torch.float64 if rounding > allowed else coef.dtype
 
 
 def _on_host(value: Any) -> Any:

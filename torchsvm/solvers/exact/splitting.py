@@ -18,7 +18,7 @@ INERTIA = 3.0  # a row held by a third of the largest error starts to count as f
 MAX_INERTIA = 1e3  # with more, a row that was misjudged could not move in this step
 
 
-def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack: float) -> Tensor:
+def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack: Tensor) -> Tensor:
     """New coefficients for `batch`.
 
     They are projected onto their bounds, which leaves exact zeros, unless that would jolt the
@@ -31,12 +31,12 @@ def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack
     inverse, rho = damped_inverse(gram, rho * _inertia(batch, slope, rho) * _bulk(batch, gram))
     offset = torch.baddbmm(batch.coef, slope - rho * batch.coef, inverse)
     inverse *= rho.mT
-    point = batch.coef + slope / rho
-    feasible = batch.project(point, rho)
+    point, project = batch.coef + slope / rho, batch.projection(rho)
+    feasible = project(point)
     for _ in range(MAX_ROUNDS):
         for _ in range(JOINT_ITERATIONS if batch.sums_to_zero else ITERATIONS):
             smooth = affine(point.lerp(feasible, 2), inverse, offset)
-            feasible = batch.project(point.add_(smooth - feasible, alpha=RELAXATION), rho)
+            feasible = project(point.add_(smooth - feasible, alpha=RELAXATION))
         jolt, step = feasible - smooth, smooth - batch.coef
         shift = jolt @ gram
         is_minor = total(shift * jolt) <= PROJECTION_SHARE * total(step @ gram * step)
@@ -61,7 +61,10 @@ def _inertia(batch: Duals, slope: Tensor, rho: Tensor) -> Tensor | float:
     point = batch.coef + slope / rho
     feasible = batch.project(point, rho)
     is_held = (feasible == batch.lower) | (feasible == batch.upper)
-    held = ((point - feasible).abs_() * is_held).amin(1, keepdim=True)
+    beyond = (point - feasible).abs_()
+    if batch.tube is not None:  # zero holds a row too, until its point leaves the tube
+        beyond, is_held = beyond.sub_(batch.tube / rho).abs_(), is_held | (feasible == 0)
+    held = (beyond * is_held).amin(1, keepdim=True)
     error = (feasible - batch.coef).abs_().amax((1, 2), keepdim=True)
     return (INERTIA * held / (error + 1e-30)).square_().add_(1).clamp_max_(MAX_INERTIA)
 

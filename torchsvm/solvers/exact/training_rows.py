@@ -12,7 +12,7 @@ from torchsvm.solvers.exact.pass_kernel import PassKernel
 from torchsvm.solvers.plan import Plan
 from torchsvm.tiles.dense import LONE_WORK, LinearTiles, Tiles, dense_tiles
 from torchsvm.tiles.eight_bit import byte_tiles
-from torchsvm.tiles.indexed import IndexedTiles
+from torchsvm.tiles.indexed import GramTiles, indexed_tiles
 from torchsvm.tiles.origin import mean_without_outliers
 
 ROUNDING_WORK = 1 << 31  # multiply-adds in the smallest Gram matrix that repays rounding
@@ -31,7 +31,7 @@ class TrainingRows:
 
     def __init__(self, plan: Plan, kernel: nn.Module, x: Any, like: Tensor) -> None:
         self.kernel, self.x, self.like = kernel, x, like
-        self.has_bias, self.memory = plan.settings.fit_intercept, plan.settings.memory_mb * 2**20
+        self.may_centre, self.memory = plan.may_centre, plan.settings.memory_mb * 2**20
         work = x.shape[0] ** 2 * x.shape[1]
         may_round = work >= ROUNDING_WORK and plan.settings.tol >= ROUNDING_TOLERANCE
         work *= (plan.task.slots / plan.task.outputs) ** 2  # in one problem
@@ -43,9 +43,12 @@ class TrainingRows:
 
     @cached_property
     def exact(self) -> tuple[Tiles, Tensor]:
+        if traits_of(self.kernel).form == "table":
+            numbers = torch.from_numpy(self.x).to(self.like.device, torch.int64)
+            return GramTiles(self.kernel, tensor_like(self.kernel.values, self.like)), numbers
         if hasattr(self.x, "indptr"):
             numbers = torch.arange(self.x.shape[0], device=self.like.device)[:, None]
-            return IndexedTiles(self.kernel, self.x, self.like, self.memory), numbers
+            return indexed_tiles(self.kernel, self.x, self.like, self.memory), numbers
         return self._dense_tiles, self._dense_tiles.embed(self.x)
 
     @cached_property
@@ -72,5 +75,5 @@ class TrainingRows:
     def _dense_tiles(self) -> Tiles:
         origin = tensor_like(mean_without_outliers(self.x), self.like)
         if traits_of(self.kernel).form == "linear":
-            return LinearTiles(self.kernel, origin * self.has_bias)
+            return LinearTiles(self.kernel, origin * self.may_centre)
         return dense_tiles(self.kernel, origin)

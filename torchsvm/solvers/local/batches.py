@@ -58,9 +58,10 @@ class Schedule(NamedTuple):
         return Batch(x, y, (1 if weight is None else weight) / self.chance[cells])
 
 
-def is_held_out(rows: np.ndarray) -> np.ndarray:
+def is_held_out(data: Dataset, rows: np.ndarray) -> np.ndarray:
     """Should their cell be probed. Multiples of the golden ratio follow no period of the data."""
-    return rows * 0.6180339887498949 % 1 < HELD_SHARE
+    keys = rows if data.groups is None else data.groups[rows]
+    return keys * 0.6180339887498949 % 1 < HELD_SHARE
 
 
 def schedule(
@@ -163,7 +164,7 @@ class DealtRows:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Note a block's `members` for their batches. Gives its held-out rows and their cells."""
         own, probe = cells[: len(numbers)], self.plan.probe
-        is_held = (probe[own] >= 0) & is_held_out(numbers)
+        is_held = (probe[own] >= 0) & is_held_out(self.data, numbers)
         chance = self._chance_to_stay(numbers, rows, cells)
         stays = np.random.default_rng(numbers[:1]).random(len(rows)) < chance
         is_held &= stays[: len(numbers)]

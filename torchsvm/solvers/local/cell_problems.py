@@ -20,6 +20,7 @@ from torchsvm.solvers.exact.solver import MAX_STACKED_ROWS
 from torchsvm.solvers.exact.training_rows import TrainingRows
 from torchsvm.solvers.local.batches import CellRows
 from torchsvm.solvers.plan import Plan
+from torchsvm.strata import strata_of
 from torchsvm.tasks.task import DualStack, StackLimits
 
 ALIKE = 0.5  # of a stack's largest problem; a smaller one would be mostly padding
@@ -52,7 +53,7 @@ def solve_cells(
     task, settings, (x, targets, weight) = plan.task, plan.settings, rows.batch
     numbers, places = np.unique(rows.cells, return_inverse=True)
     cell, y = (torch.from_numpy(values).to(like.device) for values in (places, targets))
-    cost = settings.C * like[y] * (1 if weight is None else tensor_like(weight, like))
+    cost = settings.C * like[strata_of(y)] * (1 if weight is None else tensor_like(weight, like))
     order = torch.from_numpy(np.random.default_rng(settings.seed).permutation(len(y))).to(cell)
     order = order[cost[order] > 0]
     members = order[cell[order].argsort(stable=True)].split(
@@ -93,7 +94,7 @@ def solve_cells(
         descent = DualDescent(stack.duals, zero, tiles, embedded, stack.rows, controls)
         while not (descent.done or descent.is_exhausted):
             descent.step(descent.choose_batch())
-        unsettled += len(descent.unfinished)
+        unsettled += descent.unsettled
         has_local_optima |= descent.has_local_optima
         duals, found = descent.result()
         keep(stack, duals.coef, found[..., 0])
@@ -104,7 +105,9 @@ def solve_cells(
 
 def _is_small(stack: Problems, rows: TrainingRows) -> bool:
     _, outputs, size = stack.duals.coef.shape
-    return outputs == 1 and size <= most_rows(rows.fastest[0], rows.width)
+    return (
+        stack.duals.has_margin and outputs == 1 and size <= most_rows(rows.fastest[0], rows.width)
+    )
 
 
 def _after(stack: DualStack, given: Tensor | None) -> DualStack:
@@ -150,12 +153,12 @@ def _stacked(pending: list[Problems], stack_rows: int) -> Iterator[Problems]:
                 break
             stack.append(pending.pop())
         rows, biases, parts = zip(*stack, strict=True)
-        target, lower, upper, ridge = (
-            _padded([getattr(one, name) for one in parts], size)
-            for name in ("target", "lower", "upper", "ridge")
-        )
-        zeros = torch.zeros_like(target), torch.zeros_like(target)
-        duals = Duals(*zeros, target, lower, upper, ridge, parts[0].sums_to_zero)
+        terms = {
+            name: _padded([getattr(one, name) for one in parts], size)
+            for name in ("target", "lower", "upper", "ridge", "tube")
+        }
+        zeros = {name: torch.zeros_like(terms["target"]) for name in ("coef", "scores")}
+        duals = replace(parts[0], **terms, **zeros)
         yield Problems(_padded(rows, size), torch.cat(biases), duals)
 
 

@@ -26,6 +26,7 @@ from torchsvm.solvers.local.reduction import reduced, size_in_bytes
 from torchsvm.solvers.plan import Plan
 from torchsvm.solvers.sgd.setup import batch_rows
 from torchsvm.solvers.solver import Machine, Ranks, Solver, State
+from torchsvm.strata import strata_of
 
 # A first model of the whole space, which takes a fraction of a second.
 SCOUT_LANDMARKS, SCOUT_ROWS, SCOUT_STEPS = 256, 20_000, 128
@@ -226,7 +227,7 @@ class LocalSolver(Solver):
             return
         whole, local = (self._blend(parts, 1.0) for parts in ([], self.probe))
         targets = torch.from_numpy(y).to(self.like.device)
-        weights = self.stratum_weights[targets] * tensor_like(weight, self.like)
+        weights = self.stratum_weights[strata_of(targets)] * tensor_like(weight, self.like)
         misfits = self.ranks.from_first(
             weighing.misfits(self.task, whole, local, x, targets, weights)
         )
@@ -247,7 +248,7 @@ class LocalSolver(Solver):
         rng = np.random.default_rng(self.plan.settings.seed)
         size = min(SCOUT_ROWS, int(self.budget * len(self.data) / (4 * self.data.nbytes + 1)))
         rows = stratified_sample(self.data, max(size, SCOUT_LANDMARKS), rng)
-        rows = rows[~is_held_out(rows)] if len(rows) > SCOUT_LANDMARKS else rows
+        rows = rows[~is_held_out(self.data, rows)] if len(rows) > SCOUT_LANDMARKS else rows
         data = standing_for(self.data, self.data.take(rows))
         scout = self._whole_solver(data, SCOUT_LANDMARKS, "sgd", Ranks())
         scout._run(SCOUT_STEPS)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchsvm.linalg import chunks
 from torchsvm.nn.svm import SVM
@@ -15,23 +15,20 @@ SHARES = 0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99
 # The misfit favours an even blend more than accuracy does, so this much of its gain is given up.
 LEANING = 0.1
 LEAST_GAIN = 0.003  # of the misfit; on noisy labels that is about 0.1 point of accuracy
-SLOPES = 0.1, 100.0, 48  # the range and the number that are tried: 16% apart
 FAR_BEHIND = 2.0  # times the cells' misfit; eight times the landmarks never made up for that
 
 
 def misfits(task: Task, whole: SVM, local: SVM, x: Any, y: Tensor, weight: Tensor) -> list[float]:
-    """For each of the `SHARES`, the log loss of the margins at their best scale.
-
-    It varies less than the errors do.
-    """
-    scorers, parts = (scorer_of(whole), scorer_of(local)), []
-    for rows, targets in zip(chunks(x, size := scorers[1].chunk_rows), y.split(size), strict=True):
+    """The task's misfit for each of the `SHARES`."""
+    scorers, sums = (scorer_of(whole), scorer_of(local)), weight.new_zeros(())
+    size = scorers[1].chunk_rows
+    for rows, targets, factors in zip(
+        chunks(x, size), y.split(size), weight.split(size), strict=True
+    ):
         first, second = (scorer(rows) for scorer in scorers)
-        parts.append(torch.stack([task.margins(first.lerp(second, s), targets) for s in SHARES]))
-    least, most, count = SLOPES
-    slopes = least * (most / least) ** torch.linspace(0, 1, count, device=y.device).to(weight)
-    losses = (nn.functional.softplus(-slopes[:, None] * margins) for margins in torch.cat(parts, 1))
-    return [float((loss @ weight).min()) for loss in losses]
+        losses = (task.misfit(first.lerp(second, share), targets) for share in SHARES)
+        sums = sums + torch.stack([loss.to(factors) @ factors for loss in losses])
+    return sums.amin(1).tolist()
 
 
 def best_share(misfits: list[float], are_costly: bool) -> float:

@@ -57,21 +57,36 @@ class Block:
 
     def add_pull(self, total: Tensor, coef: Tensor) -> None:
         """Add the rows times their coefficients to a point: the loss's negated gradient."""
-        x, pull = self.read(), coef * self.cost[:, None]
+        x, pull = self.read(), self.costed(coef)
         dots = product(pull.T, x.T) if isinstance(x, Tensor) else x.transposed.times(pull).T
         self.add(total[:, :-1], dots, 0)
-        self.add(total[:, -1], self.cost @ coef)
+        self.add(total[:, -1], self.total(coef))
+
+    def costed(self, values: Tensor) -> Tensor:
+        return self.terms.weighted(values * self.cost[:, None])
+
+    def total(self, values: Tensor) -> Tensor:
+        """For each slot, the sum of its `costed` values."""
+        return self.cost @ self.terms.weighted(values)
+
+    def column_squares(self) -> Tensor:
+        """Each feature's squares, and then the bias's ones, summed with the rows' costs."""
+        if isinstance(x := self.read(), Tensor):
+            squares = self.cost @ x.square()
+        else:
+            squares = x.transposed.times(self.cost[:, None], x.transposed.values.square())[:, 0]
+        return torch.cat([squares, self.cost.sum()[None]])
 
     def bounded(self, coef: Tensor) -> Tensor:
         return coef.clamp(self.terms.lower, self.terms.upper)
 
     def losses(self, residual: Tensor) -> Tensor:
         """For each slot, where `residual` is the target less the score."""
-        _, lower, upper, ridge = self.terms
+        _, lower, upper, ridge, _ = self.terms
         if not ridge:
-            return self.cost @ torch.maximum(residual * lower, residual * upper)
+            return self.total(torch.maximum(residual * lower, residual * upper))
         coef = self.bounded(residual / ridge)
-        return self.cost @ torch.add(residual, coef, alpha=-ridge / 2).mul_(coef)
+        return self.total(torch.add(residual, coef, alpha=-ridge / 2).mul_(coef))
 
 
 class Source:
@@ -91,7 +106,7 @@ class Source:
         values = BLOCK_VALUES["cpu" if self.like.is_cpu else "gpu"]
         affordable = needs.BLOCK_SHARE * settings.memory_mb * 2**20 / self.like.element_size()
         width = needs.row_values(data, features.plan.size)
-        width = max(width / SPARSE_FACTOR if self.is_sparse else width, 4 * self.task.slots)
+        width = max(width / SPARSE_FACTOR if self.is_sparse else width, 4 * self.task.terms)
         width = max(width, data.nbytes / len(data) / 4 * bool(features.plan.size))
         self.block_rows = max(LEAST_BLOCK_ROWS, int(min(values, affordable) / width))
 

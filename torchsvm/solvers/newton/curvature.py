@@ -50,6 +50,7 @@ class Preconditioner:
     ) -> None:
         """A row has this many `values`."""
         self.blocks, self.geometry, self.has_bias = blocks, geometry, settings.fit_intercept
+        self.bias_penalty = settings.bias_penalty
         self.room = CURVATURE_SHARE * settings.memory_mb * 2**20 / geometry.mean.element_size()
         self.is_sparse = values != len(geometry.mean)
         values *= 2 * SPARSE_WORK if self.is_sparse else 2
@@ -106,7 +107,7 @@ class Preconditioner:
         if self.uses > SAMPLED_STEPS and self.is_sparse:
             # The true one alone would change too much from step to step.
             diagonal[:, :-1].mul_(self._sparse_diagonal(is_free, rate)).sqrt_()
-        diagonal[:, -1] = curvature + one_row
+        diagonal[:, -1] = curvature + one_row + self.bias_penalty
         step = torch.addcmul(gradient, self.centre, gradient[:, -1:], value=-1).div_(diagonal)
         step[:, -1] -= torch.mul(self.centre, step, out=diagonal).sum(1)
         return step
@@ -114,7 +115,7 @@ class Preconditioner:
     def _sparse_diagonal(self, is_free: list[Tensor], rate: Tensor) -> Tensor:
         squares = rate.new_zeros(len(rate), len(self.geometry.mean))
         for block, free in zip(self.blocks, is_free, strict=True):
-            columns, weight = block.read().transposed, free * block.cost[:, None]
+            columns, weight = block.read().transposed, block.costed(free)
             block.add(squares, columns.times(weight, columns.values.square()).T, 0)
         return squares.mul_(rate[:, None]).add_(1)
 
@@ -123,7 +124,7 @@ class Preconditioner:
         size = len(mean) + 1
         hessian = mean.new_zeros(len(rate), size, size)
         for block, free in zip(self.blocks, is_free, strict=True):
-            x, weight = block.read(), free.T * block.cost
+            x, weight = block.read(), block.costed(free).T
             count = max(GATHERED_VALUES // len(weight) // size, size // 4)
             for chosen in positions(weight > 0).split(count, 1):
                 flat = chosen.flatten()
@@ -132,6 +133,9 @@ class Preconditioner:
                 rows = rows.view(*chosen.shape, size) * weight.gather(1, chosen).sqrt()[..., None]
                 block.add(hessian, product(rows.mT, rows.mT), 0)
         diagonal = hessian.mul_(rate[:, None, None]).diagonal(dim1=1, dim2=2)
+        if self.bias_penalty:  # it is on the score at the origin
+            origin = pad(-mean, (0, 1), value=1.0)
+            hessian += self.bias_penalty * origin.outer(origin)
         diagonal.mul_(1 + DAMPING * torch.finfo(mean.dtype).eps)
         diagonal[:, :-1] += 1
         diagonal[:, -1] += least_bias

@@ -55,6 +55,7 @@ class Descent:
     def __init__(self, blocks: list[Block], point: Tensor, preconditioner: Preconditioner) -> None:
         self.blocks, self.point, self.preconditioner = blocks, point, preconditioner
         self.geometry: Geometry = preconditioner.geometry
+        self.bias_penalty = preconditioner.bias_penalty
         self.ridge = blocks[0].terms.ridge
         self.residuals = [block.terms.target - block.scores(point) for block in blocks]
         self.multipliers = [] if self.ridge else list(map(torch.zeros_like, self.residuals))
@@ -97,6 +98,8 @@ class Descent:
         """Also finds the gradient, which the next `advance` follows."""
         pull = -self.point if self.offset is None else self.offset - self.point
         pull[:, -1] = 0 if self.offset is None else self.offset[:, -1]
+        if self.bias_penalty:
+            pull[:, -1].sub_(self.point[:, -1], alpha=self.bias_penalty)
         sums = pull.new_zeros(3, len(pull))
         self.unbounded, self.is_free = self._unbounded(), []
         for block, residual, unbounded in zip(
@@ -105,16 +108,16 @@ class Descent:
             coef = block.bounded(unbounded)
             self.is_free.append(torch.eq(coef, unbounded, out=torch.empty_like(coef)))
             block.add_pull(pull, coef)
-            tangents = block.cost @ coef.mul_(residual)
+            tangents = block.total(coef.mul_(residual))
             # With a ridge, a bound is zero or out of reach, and nothing is smoothed.
             losses = tangents / 2 if self.ridge else block.losses(residual)
             slack = losses - (losses if self.ridge else tangents)
-            block.add(sums, torch.stack([losses, slack, block.cost @ self.is_free[-1]]))
+            block.add(sums, torch.stack([losses, slack, block.total(self.is_free[-1])]))
         losses, slack, self.free_cost = sums
         imbalance = pull[:, -1].mul_(self.preconditioner.has_bias)
         pull[:, :-1].addr_(imbalance, self.geometry.mean, alpha=-1)
         self.downhill = pull
-        objective = _squares(self.point[:, :-1]) / 2 + losses + self.constant
+        objective = penalty(self.point, self.bias_penalty) + losses + self.constant
         return Standing(objective, self._gap(objective, slack, losses + self.free_cost), slack)
 
     def advance(self, standing: Standing, allowed: Tensor) -> None:
@@ -143,13 +146,8 @@ class Descent:
         return {name: getattr(self, name) for name in self.SAVED} | self.preconditioner.state_dict()
 
     def load_state_dict(self, state: State) -> None:
-        def restored(value: Any) -> Any:
-            if isinstance(value, list):
-                return list(map(restored, value))
-            return value.to(self.point, copy=True) if isinstance(value, Tensor) else value
-
         for owner in (self, self.preconditioner):
-            vars(owner).update({name: restored(state[name]) for name in owner.SAVED})
+            vars(owner).update({name: restored(state[name], self.point) for name in owner.SAVED})
 
     def _unbounded(self) -> list[Tensor]:
         if self.ridge:
@@ -194,7 +192,10 @@ class Descent:
         square = _squares(move[:, :-1])
         outside = 0.0 if self.offset is None else _dot(move, self.offset)
         start = _dot(move[:, :-1], self.point[:, :-1]) - outside
-        length = self._search(changes, start, square, steepness, negligible)
+        bend, charge = square, self.bias_penalty * move[:, -1]
+        if self.bias_penalty:
+            start, bend = start + charge * self.point[:, -1], square + charge * move[:, -1]
+        length = self._search(changes, start, bend, steepness, negligible)
         self.constant = self.constant - length * outside
         self.bowl_height += length * (length * square / 2 - _dot(self.bowl_slope, self.direction))
         self.bowl_slope[:, :-1].addcmul_(move[:, :-1], length[:, None], value=-1)
@@ -216,7 +217,7 @@ class Descent:
         """
         bend = torch.zeros_like(square)
         for block, is_free, change in zip(self.blocks, self.is_free, changes, strict=True):
-            block.add(bend, block.cost @ is_free.mul_(change).square_())
+            block.add(bend, block.total(is_free.mul_(change).square_()))
         length = (steepness / (square + self.rate * bend)).nan_to_num_(0, 1, 0)
         low, high = torch.zeros_like(length), torch.full_like(length, torch.inf)
         is_flat = steepness <= 0
@@ -226,7 +227,7 @@ class Descent:
                 after = torch.addcmul(before, change, block.own(shift), value=-1)
                 coef = block.bounded(after)
                 bends = torch.eq(coef, after, out=after).mul_(change).square_()
-                block.add(sums, torch.stack([block.cost @ coef.mul_(change), block.cost @ bends]))
+                block.add(sums, torch.stack([block.total(coef.mul_(change)), block.total(bends)]))
             slope = start + length * square - sums[0]
             low, high = length.where(slope < 0, low), high.where(slope < 0, length)
             better = length - slope / (square + self.rate * sums[1])
@@ -251,6 +252,19 @@ class Descent:
         grows = is_due & (is_level | (self.rate < most))
         self.rate = self.rate.where(~grows, self.rate * RATE_GROWTH)
         self.last_product = self.last_product.masked_fill(is_due, torch.inf)
+
+
+def penalty(point: Tensor, bias_penalty: float) -> Tensor:
+    """Each output's."""
+    weights = _squares(point[:, :-1]) / 2
+    return weights + bias_penalty / 2 * point[:, -1].square() if bias_penalty else weights
+
+
+def restored(value: Any, like: Tensor) -> Any:
+    """A checkpoint's value, with copies of its tensors on the device of `like`."""
+    if isinstance(value, list):
+        return [restored(part, like) for part in value]
+    return value.to(like, copy=True) if isinstance(value, Tensor) else value
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def room(settings: Settings, task: Task, data: Dataset, size: int, item_bytes: i
     """For `size` landmarks or Fourier features, or with 0 for the inputs themselves."""
     wanted = max(LEAST_ROWS, AMPLE * settling_rows(task, size or data.num_features))
     budget = ROW_SHARE * settings.memory_mb * 2**20
-    state = ROW_BYTES + SLOT_TENSORS * task.slots * item_bytes
+    state = ROW_BYTES + SLOT_TENSORS * task.terms * item_bytes
     with_features = int(budget / (state + row_values(data, size) * item_bytes))
     if size:
         with_features = min(with_features, BASIS_VALUES // size)

@@ -13,9 +13,9 @@ from torchsvm.data.sampling import stratified_sample
 from torchsvm.linalg import tensor_like
 from torchsvm.nn.svm import SVM
 from torchsvm.solvers.newton import needs
-from torchsvm.solvers.newton.blocks import Source
+from torchsvm.solvers.newton.blocks import Block, Source
 from torchsvm.solvers.newton.curvature import Geometry, Preconditioner
-from torchsvm.solvers.newton.descent import Descent
+from torchsvm.solvers.newton.descent import Descent, penalty
 from torchsvm.solvers.newton.survey import Survey, present_coef, step_rows
 from torchsvm.solvers.plan import Plan
 from torchsvm.solvers.sgd import setup
@@ -25,6 +25,7 @@ from torchsvm.solvers.sgd.whitening import column_moments
 from torchsvm.solvers.solver import Machine, Ranks, Solver, State
 
 GAP_PER_TOL = 0.2  # the default tol then promises an objective within 2% of the optimum
+ROUNDINGS = 1000  # of the objective; a smaller gap would drown in them
 WORST_OUTPUT = 5  # times that; a few slow outputs of thousands should not hold up the others
 ROUGH = 50  # times that, for a model that only calibrates or starts the next round
 ROUGH_STEPS = 200  # by then the objective is roughly right, even if its bound lags
@@ -75,7 +76,6 @@ class NewtonSolver(Solver):
         self._fit_features(data)
         if ranks.size > 1:  # machines round differently, and eigenvectors magnify that
             self._load_features(ranks.from_first(self._features_state()))
-        self.is_trial = False
         self._start(data)
 
     @property
@@ -116,8 +116,8 @@ class NewtonSolver(Solver):
 
     def trial(self, data: ArrayDataset) -> SVM:
         other = copy.copy(self)
-        other.ranks, other.is_trial = Ranks(), True
-        other.plan = replace(self.plan, settings=replace(self.plan.settings, max_iter=-1))
+        settings, other.ranks = replace(self.plan.settings, max_iter=-1), Ranks()
+        other.plan = replace(self.plan, settings=settings, is_calibrated=False)
         other._start(data)
         other._run(max(self.steps, 1))
         return other.machine().svm
@@ -154,6 +154,13 @@ class NewtonSolver(Solver):
         if state["descent"] and not self.ranks.rank:
             self.descent = self._new_descent()
             self.descent.load_state_dict(state["descent"])
+
+    @property
+    def _goal(self) -> float:
+        """The duality gap to stop at, as a share of the objective."""
+        return max(
+            GAP_PER_TOL * self.plan.settings.tol, ROUNDINGS * torch.finfo(self.like.dtype).eps
+        )
 
     def _fit_features(self, data: Dataset) -> None:
         plan, features = self.plan, self.features
@@ -205,7 +212,8 @@ class NewtonSolver(Solver):
         quotas = np.minimum(spare, max(most, LEAST_HELD_OF_STRATUM))
         typical = np.quantile(spare[counts > 0], 0.5, method="lower")
         is_enough = quotas.sum() >= LEAST_HELD_ROWS and typical >= LEAST_HELD_OF_STRATUM
-        is_wanted = is_enough and not (self.is_trial or self.plan.settings.probability)
+        has_folds = self.plan.settings.probability or self.data.groups is not None
+        is_wanted = is_enough and self.plan.is_calibrated and not has_folds
         quotas *= is_wanted * min(1, HELD_SCORES / self.task.outputs / max(quotas.sum(), 1))
         chance = quotas / counts.clip(1) * (counts >= 1 / HELD_SHARE)
         return (rng.random(len(strata)) < chance[strata]) & (weight > 0)
@@ -225,17 +233,18 @@ class NewtonSolver(Solver):
     def _new_survey(self) -> Survey:
         return Survey(self.source, self.point, self.geometry, self._kept_count(), self.ranks)
 
-    def _new_descent(self) -> Descent:
-        settings, source = self.plan.settings, self.source
+    def _blocks(self) -> list[Block]:
         is_kept = bool(self.plan.size) or len(self.rows) <= self.room.with_features
-        blocks, factors = (
-            list(source.blocks(self.rows, is_kept)),
-            tensor_like(self.factors, self.like),
-        )
+        blocks = list(self.source.blocks(self.rows, is_kept))
+        factors = tensor_like(self.factors, self.like)
         self.own_costs = [block.cost for block in blocks]
         for block in blocks:
             block.cost = block.cost * factors[block.places]
-        sizes = needs.row_values(self.data, self.plan.size), self.task.slots
+        return blocks
+
+    def _new_descent(self) -> Descent:
+        settings, blocks = self.plan.settings, self._blocks()
+        sizes = needs.row_values(self.data, self.plan.size), self.task.terms
         return Descent(blocks, self.point, Preconditioner(blocks, self.geometry, settings, *sizes))
 
     def _descend(self) -> bool:
@@ -243,7 +252,7 @@ class NewtonSolver(Solver):
         descent = self.descent = self.descent or self._new_descent()
         is_partial = len(self.rows) < len(self.data)
         is_first = not self.round and (is_partial or len(self.held) > 0)
-        goal = GAP_PER_TOL * self.plan.settings.tol
+        goal = self._goal
         aim = goal / (1 + is_partial)  # a survey needs some of the gap for itself
         is_exact = descent.preconditioner.has_hessians
         most_steps = MAX_STEPS
@@ -278,13 +287,13 @@ class NewtonSolver(Solver):
         Tells whether another survey is due instead.
         """
         pull, losses = self.source.rotated_pull(survey.sums[:, :-1]), survey.sums[:, -1].clone()
-        objective = self.point[:, :-1].square().sum(1) / 2 + losses
+        objective = penalty(self.point, self.plan.settings.bias_penalty) + losses
         gained = self.surveyed - objective
         self._note(
             objective,
             (objective - self.bound).abs() + DOUBT * gained.abs().minimum(objective / DOUBT),
         )
-        self.converged = self.gap <= GAP_PER_TOL * self.plan.settings.tol
+        self.converged = self.gap <= self._goal
         self.done = self.converged or self.round >= MAX_ROUNDS
         if not self.converged and gained.sum() < 0:  # too few rows were kept to hold the round back
             self.point = self.anchor if self.done else self.anchor.lerp(self.point, 1 / 2)

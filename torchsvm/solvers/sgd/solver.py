@@ -16,6 +16,7 @@ from torchsvm.solvers.sgd import setup
 from torchsvm.solvers.sgd.features import Features
 from torchsvm.solvers.sgd.transfer import resident_if_it_fits, to_device
 from torchsvm.solvers.solver import Machine, Ranks, Solver, State
+from torchsvm.strata import strata_of
 
 STEP = 0.7  # of DoWG's own step, which overshoots on a loss with a kink
 FIRST_DISTANCE = 0.3  # in margins; the optimum is rarely nearer than that
@@ -24,7 +25,6 @@ LOSS_MEMORY = 20  # steps that the running loss looks back over
 FIRST_CHECK = 32  # steps; the step size is still growing before
 MAX_STEPS, MAX_EPOCHS = 20_000, 30  # by then SGD gains little more, so it gives up and warns
 ROWS_PER_WEIGHT, FEW_ROWS_EPOCHS = 2, 5  # with fewer rows, each must be seen several times
-SMALL_LOSS = 0.2  # below it, so few rows are near the margin that movement counts for less
 CHECKED_STEPS = 4  # whose batches a check looks at; one may hold too few violators
 CPU_TILE, GPU_TILE = 1 << 21, 1 << 28  # values: what the cache holds, or 1 GB
 TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE = 20_000, 32  # with as many, a model hardly overfits
@@ -102,7 +102,8 @@ class SGDSolver(Solver):
         if self.done and self.plan.feed != "one pass":
             return
         x, y, weight = (to_device(part, self.like.device) for part in batch)
-        weight = self.stratum_weights[y] if weight is None else self.stratum_weights[y] * weight
+        factors = self.stratum_weights[strata_of(y)]
+        weight = factors if weight is None else factors * weight
         x, weight = self.features.tamed(x, weight.to(self.like))
         gradient, loss, mass = self._gradient(x, y, weight)
         # A short batch counts for what it holds, and no more.
@@ -196,6 +197,8 @@ class SGDSolver(Solver):
         sums[-1, 0] = weight.sum()
         sums = self.ranks.summed(sums)
         pull = sums[:-1, -2:-1]
+        if penalty := self.plan.settings.bias_penalty:
+            pull = pull - bias * (penalty * self._strength() * sums[-1, 0])
         gradient = self.features.whitening.to_coordinates(
             sums[:-1, :-2] - pull * self.features.whitening.mean
         )
@@ -205,8 +208,7 @@ class SGDSolver(Solver):
     def _check(self) -> None:
         """The only place where the host waits for the device."""
         moved, count = self.moved
-        few_violators = (self.loss.sum() / SMALL_LOSS).clamp_max(1).sqrt()
-        self.movement = float(moved / count.clamp_min(1e-30) * few_violators)
+        self.movement = float(moved / count.clamp_min(1e-30) / self.task.score_unit(self.loss))
         self.moved.zero_()
         self.checked.copy_(self.average)
         self.next_check = self.steps + self.steps // 2
