@@ -27,6 +27,7 @@ from torchsvm.solvers.plan import make_plan
 from torchsvm.tasks import Classification
 from torchsvm.training.fitting import fit
 
+NU_FAILURES = {"check_class_weight_classifiers": "no nu of 0.5 fits weights a million apart"}
 OTHER_BATCHES = (
     "copies of a row fall into other minibatches than one weighted row, so fits agree only to tol"
 )
@@ -44,10 +45,13 @@ def assert_same_scores(ours, theirs, x, atol):
 
 @parametrize_with_checks(
     [getattr(torchsvm, name)() for name in ESTIMATORS],
-    expected_failed_checks=lambda _: {
-        "check_sample_weight_equivalence_on_dense_data": OTHER_BATCHES,
-        "check_sample_weight_equivalence_on_sparse_data": OTHER_BATCHES,
-    },
+    expected_failed_checks=lambda estimator: (
+        {
+            "check_sample_weight_equivalence_on_dense_data": OTHER_BATCHES,
+            "check_sample_weight_equivalence_on_sparse_data": OTHER_BATCHES,
+        }
+        | (NU_FAILURES if type(estimator).__name__ == "NuSVC" else {})
+    ),
 )
 def test_scikit_learn_contract(estimator, check):
     check(estimator)

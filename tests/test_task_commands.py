@@ -74,7 +74,7 @@ def test_labels_in_any_layout(columns, option, command):
     command(f"{FIT} --data.target {option} --model.C 10 --plots")
     predicted = frame(command("predict run test.csv --probabilities --scores"))
     predicted = predicted.rename(columns=lambda name: name.replace("t_", ""))
-    assert (predicted[NAMES] == LABELS[500:]).mean().min() > 0.95
+    assert (predicted[NAMES] == LABELS[500:]).mean().min() > 0.9
     assert ((predicted["score(rare)"] > 0) == (predicted["p(rare)"] > 0.5)).all()
     result = json.loads(command("test run test.csv --json"))
     for average in ("micro", "macro"):

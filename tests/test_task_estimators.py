@@ -162,7 +162,7 @@ def test_groups_keep_tune_honest(cv):
 
 def libsvm_predicts(*options):
     subprocess.run(["svm-predict", "-q", *options, "rows.svm", "a.model", "out"], check=True)
-    return np.loadtxt("out", skiprows=bool(options))
+    return np.loadtxt("out", skiprows=int(bool(options)))
 
 
 @needs_libsvm

@@ -14,6 +14,7 @@ COMMANDS = {
     "plot": "draw accuracy against fit time, from the figures of `sets`",
     "matrix": "other kernels, settings, layouts, sizes and interfaces, beside peers",
     "tasks": "whole tasks: linear models, tuning, probabilities, tables and start-up",
+    "other-tasks": "regression, outliers and several labels beside peers, and from files",
     "probabilities": "the log loss of default probabilities on small and uneven data",
     "covtype": "all of covtype beside a random forest: fitting, and tuning from the raw file",
     "switches": "accuracy and rare-class recall on both sides of each switch of the defaults",

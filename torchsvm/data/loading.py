@@ -81,7 +81,7 @@ def read_training_data(
     rows, held_rows = _split(store, target, holdout, seed, fold)
     schema, encode, variance = fit_schema(store, rows, scale, reading)
     train = StoredDataset(store, schema, rows, encode, target.decode)
-    if variance is not None:
+    if variance is not None and (train.weight is None or schema.has_extremes):
         train.variance = variance
     if held_rows is None:
         train.stratum_sizes = target.stratum_sizes

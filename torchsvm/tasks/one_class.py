@@ -1,5 +1,6 @@
 """All rows are of one kind, and the model tells which new rows are unlike them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -14,6 +15,7 @@ from torchsvm.tasks.tallies import OneClassTally
 from torchsvm.tasks.task import DualStack, Pilot, SlotTerms, are_numbers, require
 
 USUAL_NU = 0.5  # as in LIBSVM
+TIE = 1e-5  # of the level; rows that round to the threshold stay inside it
 LEAST_LEVEL = 1e-6  # of the scores' spread; below it, the threshold is rounding
 
 
@@ -29,6 +31,7 @@ class OneClass(SeparateOutputs):
         mass: What LIBSVM's coefficients sum to.
         level: The threshold, once a pilot has settled it. Then solvers need no bias, and see
             scores in that unit.
+        threshold: In that unit, where `aligned` has put it for the model as trained.
     """
 
     name = "one_class"
@@ -40,6 +43,7 @@ class OneClass(SeparateOutputs):
     nu: float | None = None
     mass: float = 1.0
     level: float | None = None
+    threshold: float = 1.0
     share: float = USUAL_NU
 
     @classmethod
@@ -57,7 +61,7 @@ class OneClass(SeparateOutputs):
     @cached_property
     def units(self) -> Units:  # type: ignore[override]
         scale = self.mass * (self.level or 1)
-        return Units([scale], [-scale if self.level else 0.0])
+        return Units([scale], [-scale * self.threshold if self.level else 0.0])
 
     def encode(self, targets: Any) -> np.ndarray:
         return np.zeros((len(targets), 1), np.int64)
@@ -75,12 +79,21 @@ class OneClass(SeparateOutputs):
         """A row's own coefficient lifts its score in the pilot more than it will among all rows."""
         seen, unseen = (scores.quantile(self.share) for scores, _ in (pilot.seen, pilot.unseen))
         level = float(seen.lerp(unseen, pilot.thinning / 2)) - pilot.svm.bias.item()
-        if not level > LEAST_LEVEL * float(pilot.seen[0].std()):
+        if not level > LEAST_LEVEL * float(pilot.seen[0].std(correction=0)):
             raise ValueError(
                 "under this kernel the rows surround the origin, so a one-class SVM cannot set "
                 "them apart from it: use kernel='rbf'"
             )
         return replace(self, nu=None, level=level)
+
+    def aligned(self, scored: Callable[[], tuple[np.ndarray, np.ndarray]]) -> Self:
+        """Many rows lie close to the threshold, so a small error in a model would move them all."""
+        if not self.level:
+            return self
+        scores, weight = scored()
+        order = scores[:, 0].argsort()
+        place = weight[order].cumsum().searchsorted(self.share * weight.sum())
+        return replace(self, threshold=float(scores[order[min(place, len(order) - 1)], 0]) - TIE)
 
     def slot_terms(self, y: Tensor, like: Tensor) -> SlotTerms:
         terms = SlotTerms.of_signs(like.new_ones(1, 1), squared=False)
@@ -110,7 +123,7 @@ class OneClass(SeparateOutputs):
     @classmethod
     def from_fields(cls, saved: dict[str, Any]) -> Self:
         task = super().from_fields(saved)
-        require("mass or level", are_numbers([task.mass, task.level or 1, task.share], 3))
+        require("mass or level", are_numbers([task.mass, task.level or 1, task.threshold], 3))
         return task
 
     def describe(self) -> list[str]:

@@ -173,6 +173,10 @@ class Task(ABC):
         """Without `nu`, and with what gave it in the pilot. Any solver can then train it."""
         raise NotImplementedError
 
+    def aligned(self, scored: Callable[[], tuple[np.ndarray, np.ndarray]]) -> Self:
+        """For a trained model. `scored` gives its scores and the weights of some training rows."""
+        return self
+
     def for_solvers(self, settings: Settings) -> Settings:
         """The settings in the units of the encoded problem."""
         return settings

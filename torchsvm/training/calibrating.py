@@ -57,6 +57,14 @@ def own_scores(model: Model, solver: Solver, data: Dataset) -> Unseen | None:
     return replace(unseen, scores=model.scores(data.take(rows[scored]).x), scored=scored)
 
 
+def sample_scores(model: Model, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """Of some of its own training rows, with their weights."""
+    rows = stratified_sample(data, CALIBRATION_ROWS, np.random.default_rng(0))
+    parts = np.array_split(rows, 1 + len(rows) * data.nbytes // len(data) // SCORED_MODEL_BYTES)
+    scores = np.concatenate([model.scores(data.take(part).x).numpy(force=True) for part in parts])
+    return scores, np.ones(len(rows)) if data.weight is None else data.weight[rows]
+
+
 def held_out_scores(model: Model, solver: Solver, data: Dataset) -> Unseen | None:
     """Those of the rows that the solver has set aside."""
     if (held := solver.held_out()) is None or not len(held[1].y):

@@ -27,7 +27,14 @@ from torchsvm.strata import strata_of
 from torchsvm.tasks import OneClass, Task, task_of
 from torchsvm.tasks.unseen import Unseen
 from torchsvm.training import resuming
-from torchsvm.training.calibrating import BRIEF, THOROUGH, held_out_scores, own_scores, trial_scores
+from torchsvm.training.calibrating import (
+    BRIEF,
+    THOROUGH,
+    held_out_scores,
+    own_scores,
+    sample_scores,
+    trial_scores,
+)
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.progress import log_mean, log_progress
 from torchsvm.training.resuming import SolverOptimizer
@@ -252,8 +259,10 @@ class SVMModule(LightningModule):
                 "training gave NaN or infinite weights: scale the features. With an indefinite "
                 "kernel such as sigmoid, the squared hinge may have no minimum: use the hinge"
             )
+        task = solver.task.aligned(partial(sample_scores, Model(solver.task, svm), self.data))
+        svm.units = task.units
         self._model = Model(
-            solver.task, svm, None, self.schema, support, expansion, is_sparse=self.data.is_sparse
+            task, svm, None, self.schema, support, expansion, is_sparse=self.data.is_sparse
         )
         self._model.about = {
             "model": solver.outcome.describe(),

@@ -86,7 +86,7 @@ def label_columns(chunk: Chunk) -> list[tuple[Any, Any]]:
 def coded(
     chunk: Chunk, column: Any, code: Callable[[Value], int], name: Any = None, blank: Any = None
 ) -> np.ndarray:
-    """The code of each cell, or `DROPPED`. An empty cell stands for `blank`, if that is given."""
+    """The code of each cell, or `DROPPED`. Lists give `blank`, for an empty cell to stand for."""
     notation = chunk.notation
     # "None" and "-" are missing features, but they can be classes.
     usual = () if pa.types.is_dictionary(column.type) else USUALLY_MISSING
@@ -97,7 +97,7 @@ def coded(
         if blank is not None and value in (None, ""):
             return code(blank)
         if value is not None and fold(value) not in missing:
-            return code(notation.word(value))
+            return code(value if blank is not None else notation.word(value))
         if notation.missing_labels == "drop":
             return DROPPED
         raise DataError(MISSING_LABEL)

@@ -45,6 +45,7 @@ STEP_WORK = 3e6  # a step's fixed cost, in kernel values
 UNIT_ROWS, UNIT_QUANTILE = 1024, 0.75  # of the residuals, where errors have no margin to count by
 LEAST_UNIT = 0.01  # of the scores' size; there the default tolerance has become LIBSVM's
 UNIT_RESIDUALS, MOST_UNIT = 2, 0.4  # the default then costs about 2% of the MSE, and 0.002 of R2
+ONE_CLASS_UNIT = 0.15  # its scores are nearly level among the rows, yet must rank them
 ON_THRESHOLD = 256  # roundings of a one-class score; its sums in training err by fewer
 BUDGET_TRIALS = 5  # a search for nu may take the effort of so many problems
 BUDGET_TOLERANCE = 0.1  # of the tolerance; the default then keeps to nu within a hundredth of it
@@ -374,7 +375,7 @@ class DualDescent:
         if duals.balance is None:
             unit = (UNIT_RESIDUALS * typical).clamp_(LEAST_UNIT, MOST_UNIT)
         else:
-            unit = typical.maximum(LEAST_UNIT * self._score_size(duals, bias))
+            unit = typical.maximum(LEAST_UNIT * self._score_size(duals, bias)) * ONE_CLASS_UNIT
         self.unit[problems] = unit.amin(1, keepdim=True)
         return bias
 

@@ -234,7 +234,9 @@ class LocalSolver(Solver):
         if self.is_scout and not weighing.is_far_behind(misfits):
             self.is_scout, self.whole = False, self._full_solver()
         else:
-            share = weighing.best_share(misfits, are_costly=self.schedule.chance.mean() < 1 / 2)
+            # At a fixed nu, C falls as the rows grow, which can leave a cell little but its bias.
+            must_gain = self.schedule.chance.mean() < 1 / 2 or self.plan.settings.nu is not None
+            share = weighing.best_share(misfits, must_gain)
             if not self._trains_whole or share >= DECISIVE_SHARE:
                 self.share = share
 

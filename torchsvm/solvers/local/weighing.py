@@ -31,10 +31,10 @@ def misfits(task: Task, whole: SVM, local: SVM, x: Any, y: Tensor, weight: Tenso
     return sums.amin(1).tolist()
 
 
-def best_share(misfits: list[float], are_costly: bool) -> float:
-    """It is 0 where cells that `are_costly` would not repay their time."""
+def best_share(misfits: list[float], must_gain: bool) -> float:
+    """It is 0 where cells `must_gain`, and would not repay their time."""
     gain = misfits[0] - (least := min(misfits))
-    if are_costly and gain < LEAST_GAIN * misfits[0]:
+    if must_gain and gain < LEAST_GAIN * misfits[0]:
         return 0.0
     good = (
         s for s, misfit in zip(SHARES, misfits, strict=True) if misfit <= least + LEANING * gain

@@ -213,6 +213,7 @@ class NewtonSolver(Solver):
         typical = np.quantile(spare[counts > 0], 0.5, method="lower")
         is_enough = quotas.sum() >= LEAST_HELD_ROWS and typical >= LEAST_HELD_OF_STRATUM
         has_folds = self.plan.settings.probability or self.data.groups is not None
+        has_folds |= self.task.strata == 1  # a rough solution says little about a rare label
         is_wanted = is_enough and self.plan.is_calibrated and not has_folds
         quotas *= is_wanted * min(1, HELD_SCORES / self.task.outputs / max(quotas.sum(), 1))
         chance = quotas / counts.clip(1) * (counts >= 1 / HELD_SHARE)
