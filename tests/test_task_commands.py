@@ -112,6 +112,7 @@ RNG = np.random.default_rng(0)
         (RNG.lognormal(8, 1, 2000).round(), "regression"),
         (RNG.normal(500, 80, 2000).round(), "regression"),
         ([f"{value:.1f} kg" for value in RNG.normal(70, 9, 2000)], "regression"),
+        (np.r_[np.zeros(1985), RNG.integers(1000, 5000, 15)], "regression"),
         (RNG.integers(3, 9, 2000), "classification"),
         (RNG.integers(11, size=2000) / 2, "classification"),
         (RNG.integers(300, size=2000), "classification"),
@@ -174,13 +175,12 @@ def test_an_id_passes_through_as_text(command):
 def test_a_weight_counts_as_copies(command):
     table = write(y=NUMBERS, w=np.where(X[:, 0] > 0, 3, 0))
     options = "--model.tol 0.001 --model.scale_target false --model.C 500 --data.scale false"
+    options += " --model.task regression"
     command(f"{FIT} --data.weight w {options}")
     table[:500].loc[table.index[:500].repeat(table.w[:500])].drop(columns="w").to_csv(
         "copies.csv", index=False
     )
-    command(
-        f"fit --data.train copies.csv --data.holdout 0 --out copies {options} --model.task regression"
-    )
+    command(f"fit --data.train copies.csv --data.holdout 0 --out copies {options}")
     found, expected = (frame(command(f"predict {run} test.csv")) for run in ("run", "copies"))
     np.testing.assert_allclose(found, expected, atol=10)
     write(y=NUMBERS, w=-1)
@@ -197,6 +197,25 @@ def test_grouped_noise_scores_as_noise(line, command):
     result = json.loads(Path("run/metrics.json").read_text())
     assert max(one["accuracy"] for one in (result["holdout"], *result.get("search", []))) < 0.7
     assert frame(command("predict run a.csv --probabilities"))["p(1)"].max() < 0.85
+
+
+def test_a_model_from_python_finds_its_targets_by_name(command):
+    table = write(v=X[:, 0], u=X[:, 1])
+    torchsvm.SVR().fit(table[list("abc")], table[["u", "v"]]).save("model")
+    assert command("predict model test.csv").startswith("u,v")
+    for option in ("", "--target [u,v]", "--target v,u"):
+        assert json.loads(command(f"test model test.csv --json {option}"))["r2"] > 0.9
+
+
+def test_rows_of_weight_zero_are_not_scored(command):
+    write(y=NUMBERS * LABELS[:, 1], w=LABELS[:, 1])
+    assert "holdout r2 0.9" in command("fit --data.train train.csv --data.weight w --out run")
+
+
+def test_a_fold_that_cannot_train_costs_only_the_score(command):
+    write(y=LABELS[:, 0], who=LABELS[:, 0])
+    assert not command("fit --data.train train.csv --data.group who --out run")
+    assert torchsvm.load("run").score(pd.read_csv("test.csv"), LABELS[500:, 0]) > 0.85
 
 
 def test_a_precomputed_kernel_is_not_taken_for_features(command):

@@ -170,7 +170,7 @@ def libsvm_predicts(*options):
     "options", ["-s 0 -b 1", "-s 1 -t 1", "-s 2", "-s 3 -t 0", "-s 4 -t 3 -g 0.01"]
 )
 @pytest.mark.parametrize(
-    "y", [7 - 2 * CLASSES, np.where(CLASSES == CLASSES[0], 1, -1)], ids=["3", "2"]
+    "y", [7 - 2 * CLASSES, np.where(CLASSES[0] == CLASSES, 1, -1)], ids=["3", "2"]
 )
 def test_libsvms_models_come_in(options, y, command):
     dump_svmlight_file(X[:, :5], y, "train.svm", zero_based=False)
@@ -217,7 +217,7 @@ def test_libsvms_format_without_its_tools(tmp_path):
     model.export(path)
     np.testing.assert_array_equal(torchsvm.load(path).predict(X), model.predict(X))
     path.write_text(path.read_text()[:3000])
-    with pytest.raises(ValueError, match="a.model"):
+    with pytest.raises(ValueError, match=r"a\.model"):
         torchsvm.load(path)
     with pytest.raises(ValueError, match="whole numbers"):
         SVC().fit(X, np.array(list("abc"))[CLASSES]).export(path)

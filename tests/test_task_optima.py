@@ -206,3 +206,13 @@ def test_an_infinite_C_is_a_hard_margin(device):
     x, y = classes(100)
     model = torchsvm.SVC(C=np.inf, gamma=2, tol=TIGHT, device=device).fit(x, y)
     assert (model.decision_function(x) * (2 * y - 1)).min() == pytest.approx(1, abs=1e-2)
+
+
+@pytest.mark.parametrize("nu", [0.05, 0.2])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_one_class_with_a_kernel_near_the_identity(nu, dtype, device):
+    x = classes(400)[0].astype(dtype)
+    models = [m.fit(x) for m in both("OneClassSVM", device, nu=nu, gamma=100)]
+    models.append(torchsvm.OneClassSVM(nu=nu, gamma=100, device=device).fit(x))
+    np.testing.assert_allclose(*(model.dual_coef_ for model in models[:2]), rtol=0.01)
+    np.testing.assert_allclose(*(model.dual_coef_ for model in models[1:]), rtol=0.01)

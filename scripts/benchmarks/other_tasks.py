@@ -1,8 +1,9 @@
-"""Regression, outliers and several labels, each beside its peers. See `public_sets` for the files."""
+"""Regression, outliers and several labels, beside their peers."""
 
 import json
 import subprocess
 import tempfile
+import warnings
 from importlib import import_module
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def measure(tool, kind, options, loader, name, arguments):
         model.set_params(device=arguments.device)
     elif loader == "load_multilabel":
         model = OneVsRestClassifier(model)
+        warnings.filterwarnings("ignore", "Label ")  # the first rows lack some
     else:
         model.set_params(cache_size=PEER_CACHE_MB)
     model.fit(x[:200], None if y is None else y[:200])  # it finishes its imports

@@ -319,7 +319,7 @@ class Job:
             f"saved in {self.folder.path}"
         )
         for name, result in reports.items():
-            folded = f", in {sources.FOLDS} folds" * self.sources.is_folded
+            folded = f", in {judge.folds} folds" * self.sources.is_folded
             shown = "outliers" if result[metric] is None and "outliers" in result else metric
             print(f"{name} {shown} {figure(result[shown])} on {result['rows']:,} rows{folded}")
         train = None if self.is_end_to_end else self.datamodule.sets["train"]

@@ -28,28 +28,36 @@ class Judge:
     backbone: nn.Module | None
     data: DataSettings
     splits: sources.Sources
+    folds: int = 0
 
     def tallies(self, settings: Settings, device: Device) -> dict[str, Tally]:
         """Of each scored split. Folds are each scored by a model of their own."""
-        about, schema = self.model.about, self.splits.schema
+        about = self.model.about
         if about.get("converged") is False:  # whatever stopped the model stops the folds' too
             settings = replace(settings, max_iter=max(about["steps"], 1))
         tallies = {
             name: self.model.tally(self._batches(name, rows))
             for name, rows in self.splits.scored.items()
         }
-        how: dict[str, Any] = {
-            "is_trial": True,
-            "calibrates": self.model.task.strata > 2,
-        }  # to rank by
-        for train, held in (
-            sources.file_folds(self.data, settings.task, settings.seed)
-            if self.splits.is_folded
-            else ()
-        ):
-            trial = fit(settings, SVMDataModule(train, schema=schema), device, **how).model
-            tallies["holdout"] = trial.tally(self._batches("holdout", held), tallies.get("holdout"))
-        return tallies
+        if self.splits.is_folded:
+            try:
+                tallies["holdout"] = self._of_folds(settings, device)
+            except ValueError as error:  # the model of all rows stands
+                message = f"there is no held-out score, since in a fold {error}. Give data.test"
+                warnings.warn(message, stacklevel=1)
+        return {name: tally for name, tally in tallies.items() if tally.rows}
+
+    def _of_folds(self, settings: Settings, device: Device) -> Tally:
+        task, tally = self.model.task, self.model.task.tally()
+        for train, held in sources.file_folds(self.data, settings.task, settings.seed):
+            rows = SVMDataModule(train, schema=self.splits.schema)
+            # Probabilities rank the rows of more than two classes.
+            trial = fit(settings, rows, device, is_trial=True, calibrates=task.strata > 2).model
+            trial.tally(self._batches("holdout", held), tally)
+            self.folds += 1
+        if not self.folds:
+            raise ValueError("no rows can be spared: there are too few rows or groups")
+        return tally
 
     def warn_of_guessing(self, tallies: dict[str, Tally], train: Dataset | None) -> None:
         """With no scored split, `train` stands in: failing on its own rows, it will on any."""
@@ -58,7 +66,7 @@ class Judge:
             batches = [train.take(np.sort(some))]
             tallies = {"training": self.model.tally(batches)}
         for split, tally in tallies.items():
-            if guess := tally.guess():
+            if tally.rows and (guess := tally.guess()):
                 warnings.warn(
                     f"on the {split} rows, the model is no better than guessing, beyond luck: "
                     f"{guess}. Check the target and the columns in use, or try torchsvm tune",

@@ -61,7 +61,9 @@ def open_run(options: argparse.Namespace, labels: bool) -> tuple["Model", Iterat
             raise ValueError("this run was not trained from files; use torchsvm.load_network")
         columns = tuple(Column(name, "number") for name in model.feature_names or ())
         if columns:
-            columns += (Column("label", "label"),)
+            is_named = model.task.strata == 1 and all(isinstance(x, str) for x in model.task.labels)
+            names = model.task.labels if is_named else ["label"]
+            columns += tuple(Column(name, "label") for name in names)
         schema = Schema(
             model.task.labels,
             model.svm.in_features,

@@ -107,6 +107,9 @@ class Chunk:
         names, text = self.names, str(column)
         find = Lookup(names, fold_name)
         if find(column) < 0:
+            if "," in text:
+                parts = text.strip("[]").split(",")
+                return [found for part in parts for found in self._positions(part.strip())]
             if ends := _SLICE.fullmatch(text):
                 first, stop = (int(end) if end else None for end in ends.groups())
                 return list(range(len(names))[first:stop]) or [self.position(column)]
@@ -114,10 +117,6 @@ class Chunk:
             folded = enumerate(name.casefold() for name in names)
             if like := [i for i, n in folded if fnmatchcase(n, pattern) or n.startswith(vector)]:
                 return like
-            if "," in text:
-                return [
-                    found for part in text.split(",") for found in self._positions(part.strip())
-                ]
         return [self.position(column)]
 
 

@@ -120,8 +120,9 @@ class Estimator(BaseEstimator):
             self.n_features_in_ = data.num_features
             self.__dict__.pop("feature_names_in_", None)
             return data, task
+        names = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
         X, y = self._checked(X, _host(y), reset)
-        task = task or self._task_of(y)
+        task = task or self._task_of(y).named(names)
         if (encoded := task.encode(y)).ndim == 1 and (encoded < 0).any():
             unknown = np.unique(y[encoded < 0]).tolist()
             raise ValueError(f"y has labels that are not in classes: {unknown}")

@@ -13,7 +13,7 @@ from torchsvm.tasks import Classification, Multilabel, Task
 
 
 class Classifier(ClassifierMixin, Estimator):
-    """A 0/1 matrix of targets is multilabel. Its `classes_` are the columns' numbers."""
+    """A 0/1 matrix of targets is multilabel. Its `classes_` are the columns' names or numbers."""
 
     TASKS = (Classification.name, Multilabel.name)
 

@@ -16,11 +16,10 @@ from torch import Tensor, nn
 from torchsvm.model.encoding import Encoding
 from torchsvm.model.fitted import Model
 from torchsvm.nn.features import RandomFourierFeatures
-from torchsvm.nn.svm import KernelBasis
+from torchsvm.nn.svm import FLOAT32_REACH, KernelBasis
 
 OPSET = 18  # the lowest that torch's exporter writes without converting
 MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
-FLOAT32_REACH = 1000  # deviations from 0; beyond, float32 blurs a column such as a timestamp
 CDISTS = torch.ops.aten.cdist.default, torch.ops.aten._cdist_forward.default  # the last under vmap
 _EXPORTING = threading.Lock()  # two at once would each restore the other's silence
 
@@ -34,16 +33,15 @@ class Prediction(nn.Module):
         self.encoding = nn.Identity() if schema is None else Encoding(schema, dtype)
         self.svm = copy.deepcopy(model.svm).cpu()
         self.calibration = model.calibration and copy.deepcopy(model.calibration).cpu()
-        self.task, units = model.task, zip(*model.task.units or (), strict=True)
-        self.is_wide = any(abs(shift) > FLOAT32_REACH * scale for scale, shift in units)
+        self.task = model.task
         for module in self.svm.modules():
             for name, values in list(module.named_buffers(recurse=False)):
                 setattr(module, name, values.to_dense())
 
     def forward(self, raw: Tensor) -> tuple[Tensor, ...]:
         scores = self.svm.column_scores(self.encoding(raw))
-        if self.is_wide:
-            return (self.task.label_scores(scores.double()),)
+        if self.task.units and self.task.units.are_far:
+            return (self.task.label_scores(scores),)
         tables = [self.task.label_scores(scores)]
         if self.calibration is not None:
             tables.append(self.task.probabilities(self.calibration, scores))
@@ -86,7 +84,7 @@ def _is_far_from_origin(model: Model) -> bool:
     svm, basis = model.svm, model.svm.basis
     if model.schema is not None:  # what it does not shift, it rounds to float32 itself
         return any(abs(x.shift) > FLOAT32_REACH * x.scale for x in model.schema.inputs)
-    if svm.coef.dtype != torch.float64:
+    if svm.coef.dtype != torch.float64 or not len(svm.coef):
         return False
     if isinstance(basis, KernelBasis):
         centres = basis.centres.to_dense()

@@ -89,7 +89,9 @@ class Model:
         """How it fares on batches of rows and encoded targets; added to `tally`, if given."""
         tally = tally or self.task.tally()
         calibration = self.calibration and self.checked_calibration()
-        for x, targets, *_ in batches:
+        for x, targets, *weight in batches:
+            if weight and weight[0] is not None and not weight[0].all():  # such rows are left out
+                x, targets = (part[np.flatnonzero(weight[0])] for part in (x, targets))
             y, first = torch.as_tensor(targets).cpu(), 0
             for scores in self.score_chunks(x) if len(y) else ():
                 own = y[first : (first := first + len(scores))]

@@ -43,6 +43,8 @@ def read_libsvm(path: Path, width: int = 0) -> Model:
         kernels = {theirs: ours for ours, theirs in KERNELS.items()}
         if (kernel := header["kernel_type"][0]) not in kernels:
             raise ValueError(f"a model with the kernel {kernel} does not hold its support vectors")
+        if header["nr_class"] == ["1"]:
+            raise ValueError("it was trained on a single class")
         coef, vectors = _support_vectors(body, int(header["nr_class"][0]) - 1, width)
         if len(coef) != int(header["total_sv"][0]):
             raise ValueError(f"it has {len(coef)} of its {header['total_sv'][0]} support vectors")

@@ -15,6 +15,7 @@ from torchsvm.nn.head import SVMHead, class_scores
 from torchsvm.nn.kernels import RBFKernel, traits_of
 from torchsvm.nn.router import is_traced
 
+FLOAT32_REACH = 1000  # deviations from 0; beyond, float32 blurs a column such as a timestamp
 PIECE_VALUES = 1 << 20  # kernel values that stay in a CPU's cache
 
 
@@ -71,7 +72,13 @@ class Units(NamedTuple):
     scale: list[float]
     shift: list[float]
 
+    @property
+    def are_far(self) -> bool:
+        """Whether float32 would blur the results."""
+        return any(abs(shift) > FLOAT32_REACH * scale for scale, shift in zip(*self, strict=True))
+
     def applied_to(self, scores: Tensor) -> Tensor:
+        scores = scores.double() if self.are_far else scores
         return scores * scores.new_tensor(self.scale) + scores.new_tensor(self.shift)
 
 

@@ -15,6 +15,7 @@ from torchsvm.tasks.tallies import RegressionTally
 from torchsvm.tasks.task import DualStack, Pilot, SlotTerms, are_numbers, require
 
 OUTLYING = 20  # times the span of the middle four fifths; a target beyond would set the scale alone
+WILD_ERROR = 3  # in deviations; a few larger ones would hide how two models differ
 FIRST_TUBE = 0.2  # in deviations, where nu is to decide it
 
 
@@ -138,7 +139,8 @@ class Regression(SeparateOutputs):
         return predicted[:, 0] if self.outputs == 1 else predicted
 
     def misfit(self, scores: Tensor, y: Tensor) -> Tensor:
-        return (self._standard(y, scores) - scores).square().mean(1)[None]
+        errors = (self._standard(y, scores) - scores).clamp_(-WILD_ERROR, WILD_ERROR)
+        return errors.square().mean(1)[None]
 
     def row_metric(self, predicted: Tensor, y: Tensor) -> Tensor:
         return (predicted - y).square().mean(1)

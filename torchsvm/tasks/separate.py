@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -22,6 +22,11 @@ class SeparateOutputs(Task):
     @classmethod
     def of_targets(cls, targets: np.ndarray) -> Self:
         return cls(list(range(as_matrix(targets).shape[1])))  # type: ignore[call-arg]
+
+    def named(self, names: list[Any]) -> Self:
+        are_names = all(isinstance(name, str) for name in names)
+        fits = are_names and len(set(names)) == len(names) == len(self.labels)
+        return type(self)(names) if fits else self  # type: ignore[call-arg]
 
     @property
     def strata(self) -> int:

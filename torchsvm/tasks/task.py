@@ -144,6 +144,10 @@ class Task(ABC):
     def of_targets(cls, targets: np.ndarray) -> Self:
         """For a user's training targets."""
 
+    def named(self, names: list[Any]) -> Self:
+        """With the names of the targets' columns, if those are what its `labels` stand for."""
+        return self
+
     @property
     @abstractmethod
     def strata(self) -> int: ...

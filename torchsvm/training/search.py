@@ -24,6 +24,10 @@ EDGE_ERRORS = 1.0  # a hint is enough, since looking further costs only three fi
 CHEAP_SHARE = 0.25  # of the rows; folds that hold out fewer leave time for half steps of gamma
 MOST_VALUES = 9  # on one axis; that is four steps past the default grid
 LEAST_RACING = 3  # rank alone never drops these
+NOTHING_TO_HOLD_OUT = (
+    "the search can hold nothing out: it needs two groups, if there are any, and a class with at "
+    "least two rows. Whole numbers are taken for classes unless the task is regression"
+)
 ROWS_TO_RANK = 1000  # held out, before mere rank may drop a candidate
 
 
@@ -84,7 +88,7 @@ def search(
     grids, racing = {"C": C, "gamma": gamma}, candidates
     is_open = {name: grids[name] is None and name in candidates[0].params for name in STEPS}
     if not (folds := make_folds(settings, data, task, cv, device, scoring.needs_probabilities)):
-        raise ValueError("the search needs a class with at least two rows, in two groups if any")
+        raise ValueError(NOTHING_TO_HOLD_OUT)
     with tqdm(desc="Searching", unit=" fits", delay=1, disable=not progress) as bar:
 
         def run(some: list[Candidate], fold: Fold) -> None:

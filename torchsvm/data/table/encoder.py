@@ -63,7 +63,8 @@ class ChunkEncoder:
         if labels and chunk.labels is None and chunk.is_table and schema.task != "one_class":
             label = f" {listing(schema.target_columns, 5)}".rstrip()
             known = f" Its columns are {listing(chunk.names)}." if chunk.named else ""
-            raise DataError(f"{chunk.file} lacks the label column{label}.{known}")
+            advice = " If it has another name, set `target`." * chunk.named
+            raise DataError(f"{chunk.file} lacks the label column{label}.{known}{advice}")
         if not labels:
             return Batch(schema.features(raw), ids)
         targets = self._known_target(chunk)
@@ -71,7 +72,10 @@ class ChunkEncoder:
 
     def _ids(self, chunk: Chunk) -> np.ndarray:
         if chunk.named or not self._schema.columns or self._id_column != self._schema.id_column:
-            column = chunk.x[chunk.position(self._id_column)]
+            try:
+                column = chunk.x[chunk.position(self._id_column)]
+            except DataError as error:
+                raise DataError(f"{error} Set `id` to another, or to '' for none.") from None
         else:
             column = self._match(chunk)[self._id_column]
         return np.array(cells.as_text(chunk, self._id_column, column).to_pylist(), object)

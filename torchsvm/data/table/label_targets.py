@@ -25,7 +25,7 @@ from torchsvm.data.table.target import (
 from torchsvm.data.table.task_guess import ITEM, split_labels
 
 _log = logging.getLogger(__name__)
-_FLAGS = dict.fromkeys(("0", "false", "no", "n", "f"), 0)
+_FLAGS = dict.fromkeys(("0", "-1", "false", "no", "n", "f"), 0)
 _FLAGS |= dict.fromkeys(("1", "true", "yes", "y", "t"), 1)
 _MOST_LISTS = 1 << 21  # distinct ones; each is held as text
 _MOST_LABELS = 50_000  # as many as there may be classes
@@ -38,7 +38,7 @@ class FlagTarget(TrainingTarget):
         self._names = list(names)
 
     def read(self, chunk: Chunk) -> Targets:
-        if len(columns := label_columns(chunk)) != len(self._names):
+        if len(columns := label_columns(chunk, self._names)) != len(self._names):
             raise DataError(
                 f"{chunk.file} has {len(columns)} labels a row, not {len(self._names)}."
             )

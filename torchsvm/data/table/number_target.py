@@ -1,5 +1,6 @@
 """A target of numbers, in one column or several."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,14 +20,19 @@ class NumberTarget(TrainingTarget):
         self._lowest, self._highest = np.full(len(names), np.inf), np.full(len(names), -np.inf)
 
     def read(self, chunk: Chunk) -> Targets:
-        if len(columns := [column for _, column in label_columns(chunk)]) != len(self._names):
+        if len(columns := [column for _, column in label_columns(chunk, self._names)]) != len(
+            self._names
+        ):
             raise DataError(f"{chunk.file} has {len(columns)} targets, not {len(self._names)}.")
         named = list(zip(map(str, self._names), columns, strict=True))
         self._units = self._units or [
             cells.FirstCells(chunk, *one, False).unit or "" for one in named
         ]
         parts = zip(named, self._units, strict=True)
-        y = np.stack([cells.numbers(chunk, *one, unit) for one, unit in parts], 1)
+        try:
+            y = np.stack([cells.numbers(chunk, *one, unit) for one, unit in parts], 1)
+        except DataError as error:  # the rest of its advice is for features
+            raise DataError(re.sub("; in training, .*", ".", str(error))) from None
         is_faulty = np.isinf(y) if chunk.notation.missing_labels == "drop" else ~np.isfinite(y)
         for row, place in np.argwhere(is_faulty)[:1]:
             cause = "missing. Fill it in, or set `missing_labels` to 'drop' to leave such rows out"

@@ -1,7 +1,7 @@
 """What the kinds of target share. Each reads a chunk's labels as codes or as a matrix."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +10,17 @@ import pyarrow as pa
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError
 from torchsvm.data.notation import ALWAYS_MISSING, USUALLY_MISSING
-from torchsvm.data.spelling import Value, fold
+from torchsvm.data.spelling import Lookup, Value, fold, fold_name
 from torchsvm.data.table.cells import map_distinct
 
 DROPPED = -2  # the code of a row that is left out; -1 is a class that training never saw
 MISSING_LABEL = (
     "the label is missing. Fill it in, or set `missing_labels` to 'drop' to leave such rows out, "
     "or to 'keep' if a word such as NA is a class."
+)
+MISSING_FLAG = (
+    "the cell is empty or missing. Write 0 for a label that does not apply, or set "
+    "`missing_labels` to 'drop' to leave such rows out."
 )
 
 
@@ -75,11 +79,16 @@ def labels_of(chunk: Chunk, several: bool = False) -> Any:
     return chunk.labels
 
 
-def label_columns(chunk: Chunk) -> list[tuple[Any, Any]]:
-    """The name and the cells of each column of labels. A single one goes unnamed."""
+def label_columns(chunk: Chunk, names: Sequence[Any] = ()) -> list[tuple[Any, Any]]:
+    """The name and the cells of each column of labels. A single one goes unnamed.
+
+    If they have just these `names`, they come in that order.
+    """
     labels = labels_of(chunk, several=True)
     if not isinstance(labels, pa.Table):
         return [(None, labels)]
+    order = list(map(Lookup(labels.column_names, fold_name), names))
+    labels = labels.select(order) if sorted(order) == list(range(labels.num_columns)) else labels
     return list(zip(labels.column_names, labels.columns, strict=True))
 
 
@@ -100,6 +109,6 @@ def coded(
             return code(value if blank is not None else notation.word(value))
         if notation.missing_labels == "drop":
             return DROPPED
-        raise DataError(MISSING_LABEL)
+        raise DataError(MISSING_LABEL if name is None else MISSING_FLAG)
 
     return map_distinct(chunk, name, column, read).astype(np.int64)

@@ -89,8 +89,10 @@ def are_quantities(counts: Mapping[Value, int], name: str | None, place: str) ->
     is_filled = len(values) >= _NEARLY_ALL * (np.ptp(values) + 1)
     if looks_continuous(counts):
         return not (is_filled and sizes.max() == 1)  # which only numbers the rows
-    if len(values) <= _FEW_CLASSES or _CLASS_NAME.fullmatch(fold(name or "")):
+    if _CLASS_NAME.fullmatch(fold(name or "")):
         return False
+    if len(values) <= _FEW_CLASSES:  # amounts that are mostly zero have few values, too
+        return bool(not is_filled and np.sum(sizes == 1) > max(_FEW_ROWS, len(values) / 2))
     if is_filled and values[0] in (0, 1) and not _is_bell(sizes):
         return False
     if len(values) > _MANY_VALUES and np.mean(sizes <= 2) >= _RARE_SHARE:

@@ -20,6 +20,7 @@ LEAST_EXCESS = -3.0  # stands in for the logarithm of zero
 LEAST_SCALE = 0.25  # of the descent's unit; a narrower tube moves by shares of that, not of itself
 ROUNDING = 0.1  # of a score, at the largest C that is tried
 NARROWEST = 5  # times the goal; the descent would not notice a move within such a bracket
+SAMPLE_TRIALS = 4  # a sample may allow no such nu at all
 SCALED_STEP = 0.3  # up to here, coefficients at their bounds are best kept there
 
 
@@ -30,10 +31,11 @@ class BudgetSearch:
         position: The tube or, without one, the logarithm of the factor on the bounds.
         last, last_excess: The trial before, and the logarithm of its coefficients over the budget.
         low, high: The bracket.
+        trials: On the present rows.
         is_beyond: Whether the budget would need a C that rounding does not allow.
     """
 
-    SAVED = ("position", "last", "last_excess", "slope", "low", "high", "is_beyond")
+    SAVED = ("position", "last", "last_excess", "slope", "low", "high", "is_beyond", "trials")
 
     def __init__(self, duals: Duals, kernel_size: float) -> None:
         self.duals, self.position = duals, torch.zeros_like(duals.coef[..., :1])
@@ -41,6 +43,7 @@ class BudgetSearch:
         self.slope = self.position + FIRST_SLOPE
         self.low, self.high = self.position - torch.inf, self.position + torch.inf
         self.is_beyond = torch.zeros_like(self.position, dtype=torch.bool)
+        self.trials = torch.zeros_like(self.position)
         cost = (duals.upper - duals.lower).amax(2, keepdim=True).clamp_min(1e-30)
         if duals.tube is None:
             rounding = torch.finfo(cost.dtype).eps * kernel_size * math.sqrt(duals.coef.shape[2])
@@ -51,7 +54,7 @@ class BudgetSearch:
             self.position += duals.tube[..., :1]
 
     def adjust(
-        self, problems: Tensor, seen: int, goal: float, unit: Tensor
+        self, problems: Tensor, seen: int, goal: float, unit: Tensor, is_sample: bool
     ) -> tuple[Tensor, Tensor]:
         """Move those that miss the budget of their first `seen` rows by over the share `goal`.
 
@@ -74,6 +77,9 @@ class BudgetSearch:
         aim = at + scale * (excess / slope).clamp(-LONGEST_STEP, LONGEST_STEP)
         aim = aim.where((aim > low) & (aim < high), (low + high) / 2)
         is_off = (excess.abs() > goal) & (high - low > NARROWEST * goal * scale)
+        self.trials[problems] += 1
+        if is_sample:
+            is_off &= self.trials[problems] <= SAMPLE_TRIALS
         step = aim.clamp(self.least[problems], self.most[problems]) - at
         can_move = step.abs() > goal * scale / 100
         self.is_beyond[problems] = (
@@ -89,7 +95,7 @@ class BudgetSearch:
     def grow(self, problems: Tensor, before: int, seen: int) -> None:
         """Start on more rows. The weights stay as they are, so they share the same sum."""
         self.low[problems], self.high[problems] = -torch.inf, torch.inf
-        self.last_excess[problems] = torch.nan
+        self.last_excess[problems], self.trials[problems] = torch.nan, 0
         if self.duals.tube is None:
             own = self.duals.map(lambda values: values[problems, :, :before])
             size = own.coef.abs()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsvm.solvers.exact import leave_one_out
+from torchsvm.solvers.exact import leave_one_out, units
 from torchsvm.solvers.exact.batch_choice import choose_batch, first_batch_size, larger_batch_size
 from torchsvm.solvers.exact.batch_step import batch_step
 from torchsvm.solvers.exact.bounds import feasible_neighbours
@@ -42,13 +42,9 @@ SIZED_ROWS = 32  # tell the size of kernel values within a factor of two
 FEW_ROWS = 300  # in a class; a quarter of them makes a model much like the final one
 COMPARED_ROWS = 64  # the same in both passes, so that their noise cancels
 STEP_WORK = 3e6  # a step's fixed cost, in kernel values
-UNIT_ROWS, UNIT_QUANTILE = 1024, 0.75  # of the residuals, where errors have no margin to count by
-LEAST_UNIT = 0.01  # of the scores' size; there the default tolerance has become LIBSVM's
-UNIT_RESIDUALS, MOST_UNIT = 2, 0.4  # the default then costs about 2% of the MSE, and 0.002 of R2
-ONE_CLASS_UNIT = 0.15  # its scores are nearly level among the rows, yet must rank them
-ON_THRESHOLD = 256  # roundings of a one-class score; its sums in training err by fewer
 BUDGET_TRIALS = 5  # a search for nu may take the effort of so many problems
 BUDGET_TOLERANCE = 0.1  # of the tolerance; the default then keeps to nu within a hundredth of it
+NEWER_STATE = "early_scores", "unit", "reach"  # older checkpoints lack these
 LOCAL_OPTIMA = (
     "the kernel is far from positive definite on these rows, so training converged to one of many "
     "local optima: a smaller gamma usually does better"
@@ -81,6 +77,7 @@ class DualDescent:
 
     Attributes:
         unit: What each problem's errors count against: the margin, or a typical residual.
+        reach: How far a typical coefficient moves its row's score; likewise 1 with a margin.
         unfinished: The problems that are not yet known to be solved.
         open: Those of them that are still being stepped on in this pass.
         active: The rows of each open problem that are in this pass.
@@ -95,7 +92,7 @@ class DualDescent:
     error: Tensor
 
     SAVED = (
-        *("bias", "last_bias", "unit", "unfinished"),
+        *("bias", "last_bias", "unit", "reach", "unfinished"),
         *("open", "active", "in_pass", "early_scores"),
     )
     COUNTERS = ("seen", "batch_size", "steps", "pass_steps", "effort", "has_local_optima")
@@ -128,7 +125,7 @@ class DualDescent:
         lengths = sizes.diagonal(dim1=1, dim2=2)[0]
         is_usual = lengths <= OUTLYING * lengths.quantile(0.75)
         self.kernel_size = float(sizes[0, is_usual][:, is_usual].amax(1).mean()) or 1
-        self.unit = torch.ones_like(bias[:, :1])
+        self.unit, self.reach = torch.ones_like(bias[:, :1]), torch.ones_like(bias[:, :1])
         self.search = None if duals.budget is None else BudgetSearch(duals, self.kernel_size)
         largest_coef = float((duals.upper - duals.lower).amin(1).max()) or 1
         self.first_coef = min(largest_coef, 3 / self.kernel_size)
@@ -207,7 +204,7 @@ class DualDescent:
         is_exact = self.done and is_free and is_plain_hinge
         bias = duals.best_bias() if is_exact else self.bias
         if duals.balance is not None:  # rows on the threshold, which may be many, stay inside it
-            bias = bias + ON_THRESHOLD * torch.finfo(bias.dtype).eps * bias.abs()
+            bias = bias + units.ON_THRESHOLD * torch.finfo(bias.dtype).eps * bias.abs()
         return duals, bias
 
     def unseen_scores(self, spare_work: float) -> Tensor:
@@ -250,10 +247,7 @@ class DualDescent:
         return state | {"coef": self.duals.coef, "scores": self.duals.scores}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        state = {
-            "early_scores": self.early_scores,
-            "unit": self.unit,
-        } | state  # older ones lack them
+        state = {name: getattr(self, name) for name in NEWER_STATE} | state
         if self.search:
             self.search.load_state_dict(state["search"])
         self.duals.coef.copy_(state["coef"])
@@ -315,7 +309,7 @@ class DualDescent:
         if self.search and before:
             is_off, seen = self._keep_to_budget(self.search, seen)
         duals = self.duals.map(lambda values: values[problems, :, :seen])
-        bias, rho = self.bias[problems], self._damping(duals, self.unit[problems])
+        bias, rho = self.bias[problems], self._damping(duals, self.reach[problems])
         # Until they are scored again, screened rows are best assumed to have kept their margins.
         shift = self.last_bias[problems] - bias
         duals.scores += shift * ~self.in_pass[problems, None, :seen]
@@ -324,7 +318,7 @@ class DualDescent:
         self._rescore(duals, problems, bias, rho, may_skip=is_recheck)
         if before < seen and not duals.has_margin:
             bias = self._take_in(duals, before, bias, rho)
-            rho = self._damping(duals, self.unit[problems])
+            rho = self._damping(duals, self.reach[problems])
         self.duals.scores[problems, :, :seen] = duals.scores
         if 0 < before < seen == self.size:
             mean, deviation = _moments(self.duals.scores[..., : min(before, COMPARED_ROWS)])
@@ -346,7 +340,7 @@ class DualDescent:
         """Which problems need another trial, and how many of the `wanted` rows the pass takes."""
         problems, is_sample = self.unfinished, self.seen < self.size
         goal = SAMPLE_TOLERANCE / 2 if is_sample else BUDGET_TOLERANCE * self.tolerance
-        is_off, factor = search.adjust(problems, self.seen, goal, self.unit[problems])
+        is_off, factor = search.adjust(problems, self.seen, goal, self.unit[problems], is_sample)
         for values in (self.duals.coef, self.duals.scores, self.bias, self.last_bias):
             values[problems] *= factor
         if not is_sample or is_off.any():
@@ -355,34 +349,25 @@ class DualDescent:
         return is_off, wanted
 
     def _take_in(self, duals: Duals, first: int, bias: Tensor, rho: Tensor) -> Tensor:
-        """Set the `unit` by the new rows, which start at `first`. Returns the bias.
+        """Set the units by the new rows, which start at `first`. Returns the bias.
 
         Steps keep a `balance` but are slow to reach one, so the new rows bring their part of it.
         """
-        problems, growth = self.unfinished, 1.0
-        some = duals.map(lambda values: values[..., first : first + UNIT_ROWS])
-        residuals = some.target - some.scores - bias
-        if duals.balance is not None and (first or not duals.coef.any()):
+        problems, typical = self.unfinished, units.typical_residual(duals, first, bias)
+        if duals.balance is None:
+            self.unit[problems] = self.reach[problems] = units.of_regression(typical)
+            return bias
+        if first or not duals.coef.any():
             duals.fill(first)
             self.duals.coef[problems, :, : duals.coef.shape[2]] = duals.coef
             self.in_pass[problems] = False
             self._rescore(duals, problems, bias, rho, may_skip=False)
             bias = self.bias[problems] = self.last_bias[problems] = duals.best_bias()
             growth = duals.coef.shape[2] / max(first, 1)
-            residuals = residuals * growth if first else some.scores + bias
-        residuals = residuals.abs().masked_fill_(some.upper == some.lower, torch.nan)
-        typical = residuals.nanquantile(UNIT_QUANTILE, 2, keepdim=True).nan_to_num_(1)
-        if duals.balance is None:
-            unit = (UNIT_RESIDUALS * typical).clamp_(LEAST_UNIT, MOST_UNIT)
-        else:
-            unit = typical.maximum(LEAST_UNIT * self._score_size(duals, bias)) * ONE_CLASS_UNIT
-        self.unit[problems] = unit.amin(1, keepdim=True)
+            typical = typical * growth if first else units.typical_residual(duals, 0, bias)
+        found = units.of_one_class(typical, duals, self.kernel_size)
+        self.unit[problems], self.reach[problems] = found
         return bias
-
-    def _score_size(self, duals: Duals, bias: Tensor) -> Tensor:
-        """A one-class SVM's threshold; or, where its terms cancel, what rounding leaves of it."""
-        rounding = torch.finfo(bias.dtype).eps ** 0.5 * self.kernel_size
-        return bias.abs().maximum(rounding * total(duals.coef.abs())) + 1e-30
 
     def _sample_size(self) -> int:
         if not self.seen and self.duals.coef.any():  # a warm start
@@ -427,6 +412,7 @@ class DualDescent:
         rows = self._embedded(self.rows[self.open].gather(1, self.active))
         self.kernel = PassKernel(self.tiles, rows)
         self.near_bias, self.near_unit = self.bias[self.open], self.unit[self.open]
+        self.near_reach = self.reach[self.open]
         screened = self.duals.excess()[self.open] * ~self.in_pass[self.open, None]
         screened[..., self.seen :] = 0
         self.screened_sum = screened.sum(2, keepdim=True)
@@ -442,7 +428,7 @@ class DualDescent:
         self.bias[self.open] = self.near_bias
 
     def _measure(self) -> None:
-        self.rho = self._damping(self.near, self.near_unit)
+        self.rho = self._damping(self.near, self.near_reach)
         self.move = self.near.move(self.near_bias, self.rho)
         self.error = self._error(self.move, self.near, self.rho, self._imbalance(), self.near_unit)
 
@@ -462,11 +448,11 @@ class DualDescent:
         )
         return free / (1 + free * penalty) if (penalty := self.controls.bias_penalty) else free
 
-    def _damping(self, duals: Duals, unit: Tensor) -> Tensor:
+    def _damping(self, duals: Duals, reach: Tensor) -> Tensor:
         """``rho``, which puts coefficients on the scale of scores."""
         size, count = total(duals.coef.abs()), total(duals.coef.sign().abs_())
         typical = torch.where(count > 0, size / count, self.first_coef)
-        return DAMPING * unit / typical.clamp_min(1e-6 * self.first_coef)
+        return DAMPING * reach / typical.clamp_min(1e-6 * self.first_coef)
 
     def _error(
         self, move: Tensor, duals: Duals, rho: Tensor, imbalance: Tensor, unit: Tensor
