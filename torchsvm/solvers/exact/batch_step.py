@@ -14,6 +14,7 @@ from torchsvm.solvers.exact.problems import Duals
 from torchsvm.solvers.exact.splitting import splitting_step
 
 LEAST_ITERATIONS, ITERATIONS_PER_ROOT = 8, 6.0  # root of the batch's condition number
+TUBE_ITERATIONS_PER_ROOT = 10.0  # a regression keeps more of its rows between their bounds
 # What `splitting_step` costs, in iterations of ours. Joint strategies pay mostly for projecting.
 MOST_ITERATIONS, MOST_JOINT_ITERATIONS = 200, 25
 CURVATURE_SHARE = 0.8  # momentum is stable down to three quarters of the true curvature
@@ -31,7 +32,8 @@ def batch_step(
     diagonal = gram.diagonal(dim1=1, dim2=2).abs().mean()
     flattest = rho.minimum(diagonal)
     condition = float((curvature / flattest).mean())
-    iterations = LEAST_ITERATIONS + ITERATIONS_PER_ROOT * math.sqrt(condition)
+    per_root = ITERATIONS_PER_ROOT if batch.tube is None else TUBE_ITERATIONS_PER_ROOT
+    iterations = LEAST_ITERATIONS + per_root * math.sqrt(condition)
     affordable = MOST_JOINT_ITERATIONS if batch.sums_to_zero else MOST_ITERATIONS
     if not math.isfinite(iterations) or (is_convex and iterations > affordable):
         return splitting_step(batch, gram, slope, rho.minimum(MOST_DAMPING * diagonal), slack)

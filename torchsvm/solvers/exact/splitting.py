@@ -10,7 +10,8 @@ from torch import Tensor
 from torchsvm.linalg import affine, invert_factor, product
 from torchsvm.solvers.exact.problems import Duals, total
 
-ITERATIONS, JOINT_ITERATIONS, MAX_ROUNDS = 20, 10, 4  # joint projections are slow
+ITERATIONS, MAX_ROUNDS = 20, 4
+JOINT_ITERATIONS, TUBE_ITERATIONS = 10, 30  # joint projections are slow; a tube has more corners
 RELAXATION = 1.7  # over-relaxing converges sooner, and is stable under 2
 PROJECTION_SHARE = 0.05  # of the step's effect on the model, that the last projection may add
 OUTLYING = 100  # times the usual squared length
@@ -33,8 +34,9 @@ def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack
     inverse *= rho.mT
     point, project = batch.coef + slope / rho, batch.projection(rho)
     feasible = project(point)
+    iterations = ITERATIONS if batch.tube is None else TUBE_ITERATIONS
     for _ in range(MAX_ROUNDS):
-        for _ in range(JOINT_ITERATIONS if batch.sums_to_zero else ITERATIONS):
+        for _ in range(JOINT_ITERATIONS if batch.sums_to_zero else iterations):
             smooth = affine(point.lerp(feasible, 2), inverse, offset)
             feasible = project(point.add_(smooth - feasible, alpha=RELAXATION))
         jolt, step = feasible - smooth, smooth - batch.coef

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchsvm.solvers.exact.problems import Duals, total
 
 ROWS, QUANTILE = 1024, 0.75  # of the residuals
-RESIDUALS, MOST_UNIT = 2, 0.4  # the default tol then costs about 2% of the MSE, and 0.002 of R2
+RESIDUALS, MOST_UNIT = 2, 0.4  # the default tol then costs at most about 0.002 of R2
 LEAST_UNIT = 0.01  # of the scores' size; there the default tol has become LIBSVM's
 ONE_CLASS_UNIT = 0.15  # its scores are nearly level among the rows, yet must rank them
 LEAST_REACH = 0.1  # of the scores' size; with less, steps on a narrow kernel would stall
