@@ -1,5 +1,6 @@
-"""What releases 0.2.0 (commit 072362f), 0.3.0 (55a2a12) and 0.4.0 wrote. Never regenerate them."""
+"""What releases 0.2.0 (commit 072362f), 0.3.0 (55a2a12) and later wrote. Never regenerate them."""
 
+import io
 import json
 import pickle
 import shutil
@@ -16,7 +17,7 @@ from torchsvm.cli import main
 
 STORED = Path(__file__).parent / "stored"
 FIRST = STORED / "release-0.2.0"  # it holds the rows that all were trained on
-THIRD = STORED / "release-0.4.0"
+THIRD, FOURTH = STORED / "release-0.4.0", STORED / "release-0.5.0"
 PICKLES = sorted(path.stem for path in FIRST.glob("pickles/*") if path.stem != "unfitted")
 
 
@@ -112,6 +113,39 @@ def test_models_of_version_3_open_and_go_on_learning(name):
     x, y = rows_for(name), np.load(FIRST / "rows.npz")["y"]
     before = model.score(x, y)
     assert model.partial_fit(x[120:], y[120:]).score(x, y) > before - 0.02
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in FOURTH.glob("pickles/*")))
+def test_models_of_version_4_open(name):
+    x = rows_for(name)
+    rows = x[-12:] @ x[:120].T if name == "precomputed" else x[-12:]
+    for model in (torchsvm.load(FOURTH / "models" / name), unpickled(FOURTH, name)):
+        for method, expected in expected_of(FOURTH, name).items():
+            found = getattr(model, method)(rows)
+            if method == "predict" and "svr" not in name:
+                assert found.tolist() == expected
+            else:
+                np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("task", ["regression", "multilabel", "one_class"])
+def test_runs_of_version_4_predict(task, command, monkeypatch):
+    monkeypatch.chdir(FOURTH)
+    printed = command(f"predict runs/{task} new.csv")
+    found, expected = (
+        pd.read_csv(file, dtype={"key": str}) for file in (io.StringIO(printed), f"runs/{task}.csv")
+    )
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("run", ["regression", "multilabel", "one_class", "piloted"])
+def test_stopped_runs_of_version_4_resume(run, tmp_path, monkeypatch):
+    work_in_a_copy(FOURTH, tmp_path, monkeypatch)
+    main(f"fit --config stopped/{run}/config.yaml --out whole --trainer.max_steps -1".split())
+    main(f"fit --out stopped/{run} --resume --trainer.max_steps -1".split())
+    table = pd.read_csv("table.csv")
+    whole, resumed = (torchsvm.load(out).predict(table) for out in ("whole", f"stopped/{run}"))
+    assert np.isclose(whole, resumed, rtol=0.02).mean() > 0.95
 
 
 def assert_resumes(release, run, tmp_path, monkeypatch):

@@ -16,7 +16,8 @@ from problems import rings
 
 import torchsvm
 from torchsvm.functional.strategies import STRATEGIES
-from torchsvm.tasks import Classification, restore_task
+from torchsvm.settings import Settings
+from torchsvm.tasks import Classification, restore_task, task_of
 from torchsvm.tasks.task import StackLimits
 
 PACKAGE = Path(torchsvm.__file__).parent
@@ -37,8 +38,42 @@ def case(request):
     return task, y, 3 * torch.randn(40, task.outputs, dtype=torch.float64)
 
 
+@pytest.fixture(params=["regression", "multilabel", "one_class"])
+def separate_case(request):
+    """A task whose outputs each have their own loss."""
+    numbers = np.random.default_rng(0).normal(5, 3, (40, 3))
+    targets = {"regression": numbers, "multilabel": numbers > 5, "one_class": np.zeros(40)}
+    task = task_of(targets[request.param], request.param)
+    y = task.encode(targets[request.param])
+    task = task.measured(Settings(), y, None, len(y))
+    return task, torch.from_numpy(y), torch.randn(40, task.outputs, dtype=torch.float64)
+
+
 def test_the_stacks_hold_each_slot_and_output_once(case):
-    task, y, _ = case
+    assert_stacks_are_whole(*case[:2])
+
+
+def test_a_separate_tasks_stack_holds_each_output_once(separate_case):
+    assert_stacks_are_whole(*separate_case[:2])
+
+
+def test_a_separate_tasks_slope_is_that_of_its_loss(separate_case):
+    task, y, scores = separate_case
+    loss, slope = task.loss_and_slope(scores.T, y)
+    moved, _ = task.loss_and_slope(scores.T + 1e-7, y)
+    torch.testing.assert_close((loss - moved) / 1e-7, slope, atol=1e-5, rtol=0)
+
+
+def test_a_separate_task_agrees_with_its_module_and_survives_json(separate_case):
+    task, _, scores = separate_case
+    again = restore_task(json.loads(json.dumps(task.fields())))
+    identity = torch.eye(task.outputs, dtype=scores.dtype)
+    svm = again.machine(task.outputs, None, identity, identity[0] * 0)
+    torch.testing.assert_close(svm(scores), task.label_scores(scores))
+    assert again.fields() == task.fields()
+
+
+def assert_stacks_are_whole(task, y):
     slots, outputs = torch.zeros(len(y) * task.slots), torch.zeros(task.outputs)
     for make in task.dual_problems(
         y, torch.ones(len(y)), torch.randperm(len(y)), StackLimits(45, 99)

@@ -104,13 +104,14 @@ def streamed(arguments):
         for seed, path in enumerate([folder / "test.npz", *paths]):
             x, y = make_friedman1(PART_ROWS if seed else 50_000, noise=1, random_state=seed)
             np.savez(path, x=x.astype(np.float32), y=y)
-        files = "--data.train", folder / "train", "--data.test", folder / "test.npz"
-        line = "-m", "torchsvm", "fit", *files, "--out", folder / "run"
+        line = "-m", "torchsvm", "fit", "--data.train", folder / "train", "--out", folder / "run"
         process = start_python(*line, cache=folder, stderr=subprocess.DEVNULL)
         with PeakMemory(process.pid) as memory:
             seconds = timed(process.wait)[1]
-        model = json.loads((folder / "run/metrics.json").read_text())["model"]
-    print(f"{arguments.rows:,} rows: {seconds:.0f} s, {memory.megabytes:,.0f} MB; {model}")
+        line = "test", folder / "run", folder / "test.npz", "--json"
+        tested = torchsvm_output(*line, cache=folder)
+    figures = f"R2 {json.loads(tested)['r2']:.4f}, {seconds:.0f} s, {memory.megabytes:,.0f} MB"
+    print(f"{arguments.rows:,} rows: {figures}")
 
 
 TASKS = {task.__name__: task for task in (regression, outliers, labels, diamonds, streamed)}
