@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchsvm.linalg import product
+from torchsvm.solvers.exact.batch_choice import LIMIT
 from torchsvm.solvers.exact.pass_kernel import PassKernel
 from torchsvm.solvers.exact.problems import Duals, positions, take
 from torchsvm.solvers.exact.splitting import damped_inverse
@@ -36,6 +37,8 @@ def feasible_neighbours(
         for output in range(coef.shape[1]):
             one = slice(output, output + 1)
             rows = positions(is_free[:, output], at_least=1)
+            if rows.shape[1] > LIMIT:  # so many would cost their cube; the most jolted will do
+                rows = shift[:, output].abs().where(is_free[:, output], -1).topk(LIMIT).indices
             mask = take(is_free[:, one], rows)
             gram = kernel.gram(rows).add_(stiffness) * mask * mask.mT
             amends = product(take(shift[:, one], rows) * mask, damped_inverse(gram, rho)[0])
