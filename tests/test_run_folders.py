@@ -254,14 +254,14 @@ def test_a_run_that_lost_its_model_is_not_called_finished(cli, pattern):
 
 
 @pytest.mark.parametrize("cut", [None, "_train", "_finish"])
-@pytest.mark.parametrize("command", ["fit", "tune"])
-def test_a_resumed_tune_keeps_its_search(cli, monkeypatch, command, cut):
+@pytest.mark.parametrize("verb", ["fit", "tune"])
+def test_a_resumed_tune_keeps_its_search(cli, monkeypatch, verb, cut):
     with monkeypatch.context() as patch:
         if cut:
             patch.setattr(Job, cut, interrupt)
         cli(TUNE, fails=bool(cut))
     monkeypatch.setattr(tune, "search", interrupt)
-    cli(RESUME.replace("fit", command))
+    cli(RESUME.replace("fit", verb))
     assert [candidate["C"] for candidate in metrics()["search"]] == [1, 20]
     assert torchsvm.load("run").gamma == 1
 

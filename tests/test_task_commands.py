@@ -228,8 +228,9 @@ def test_a_precomputed_kernel_is_not_taken_for_features(command):
 )
 def test_two_processes_agree_with_one(options, command):
     write(y=NUMBERS)
+    options += " --trainer.accelerator cpu"  # a GPU draws other random numbers
     command(f"{FIT} {options}")
-    line = f"{FIT}2 {options} --trainer.devices 2 --trainer.accelerator cpu"
+    line = f"{FIT}2 {options} --trainer.devices 2"
     subprocess.run([sys.executable, "-m", "torchsvm", *line.split()], check=True, timeout=120)
     one, two = (frame(command(f"predict {run} test.csv")) for run in ("run", "run2"))
     np.testing.assert_allclose(one, two, atol=20)
