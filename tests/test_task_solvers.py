@@ -108,6 +108,13 @@ def test_one_class(model, gamma, device):
     assert model.offset_ == pytest.approx(exact.offset_, rel=0.2)
 
 
+@pytest.mark.parametrize("tol", [0.02, 1e-5])
+def test_one_class_converges_with_a_tol_finer_than_float32(tol, device):
+    x = rings(5000)[0].astype(np.float32)
+    model = OneClassSVM(nu=0.1, gamma=2, tol=tol, device=device).fit(x)
+    assert model.model_.about["converged"]
+
+
 def test_a_linear_one_class_model_of_centred_rows_is_refused():
     with pytest.raises(ValueError, match="surround the origin"):
         OneClassSVM(kernel="linear", features="linear").fit(np.r_[X[:500], -X[:500]])

@@ -365,7 +365,7 @@ class DualDescent:
             bias = self.bias[problems] = self.last_bias[problems] = duals.best_bias()
             growth = duals.coef.shape[2] / max(first, 1)
             typical = typical * growth if first else units.typical_residual(duals, 0, bias)
-        found = units.of_one_class(typical, duals, self.kernel_size)
+        found = units.of_one_class(typical, duals, self.kernel_size, self.controls.tolerance)
         self.unit[problems], self.reach[problems] = found
         return bias
 

@@ -9,7 +9,7 @@ ROWS, QUANTILE = 1024, 0.75  # of the residuals
 RESIDUALS, MOST_UNIT = 2, 0.4  # the default tol then costs at most about 0.002 of R2
 LEAST_UNIT = 0.01  # of the scores' size; there the default tol has become LIBSVM's
 ONE_CLASS_UNIT = 0.15  # its scores are nearly level among the rows, yet must rank them
-LEAST_REACH = 0.1  # of the scores' size; with less, steps on a narrow kernel would stall
+LEAST_REACH = 0.03  # of the scores' size; far less stalls a narrow kernel, and more adds rounding
 ON_THRESHOLD = 256  # roundings of a one-class score; its sums in training err by fewer
 
 
@@ -26,9 +26,13 @@ def of_regression(typical: Tensor) -> Tensor:
     return (RESIDUALS * typical).clamp_(LEAST_UNIT, MOST_UNIT).amin(1, keepdim=True)
 
 
-def of_one_class(typical: Tensor, duals: Duals, kernel_size: float) -> tuple[Tensor, Tensor]:
-    """The unit and the reach of `DualDescent`."""
+def of_one_class(
+    typical: Tensor, duals: Duals, kernel_size: float, tolerance: float
+) -> tuple[Tensor, Tensor]:
+    """The unit and the reach of `DualDescent`. No `tolerance` asks for less than rounding."""
     mass = total(duals.coef).clamp_min(1e-30)
     rounding = torch.finfo(mass.dtype).eps ** 0.5 * kernel_size * mass  # where the terms cancel
     size = (total(duals.coef * duals.scores) / mass).abs().maximum(rounding)
-    return typical.maximum(LEAST_UNIT * size) * ONE_CLASS_UNIT, typical.maximum(LEAST_REACH * size)
+    unit = typical.maximum(LEAST_UNIT * size) * ONE_CLASS_UNIT
+    finest = ON_THRESHOLD * torch.finfo(mass.dtype).eps * size / tolerance
+    return unit.maximum(finest), typical.maximum(LEAST_REACH * size)
