@@ -109,8 +109,9 @@ def test_one_class(model, gamma, device):
 
 
 @pytest.mark.parametrize("tol", [0.02, 1e-5])
-def test_one_class_converges_with_a_tol_finer_than_float32(tol, device):
-    x = rings(5000)[0].astype(np.float32)
+@pytest.mark.parametrize(("rows", "dtype"), [(5000, np.float32), (2800, np.float64)])
+def test_one_class_converges_with_a_tight_tol(rows, dtype, tol, device):
+    x = rings(rows)[0].astype(dtype)
     model = OneClassSVM(nu=0.1, gamma=2, tol=tol, device=device).fit(x)
     assert model.model_.about["converged"]
 

@@ -10,6 +10,7 @@ RESIDUALS, MOST_UNIT = 2, 0.4  # the default tol then costs at most about 0.002 
 LEAST_UNIT = 0.01  # of the scores' size; there the default tol has become LIBSVM's
 ONE_CLASS_UNIT = 0.15  # its scores are nearly level among the rows, yet must rank them
 LEAST_REACH = 0.03  # of the scores' size; far less stalls a narrow kernel, and more adds rounding
+FINEST_ERROR = 3e-5  # of the scores' size; below, float32 rounds it away and float64 crawls
 ON_THRESHOLD = 256  # roundings of a one-class score; its sums in training err by fewer
 
 
@@ -29,10 +30,9 @@ def of_regression(typical: Tensor) -> Tensor:
 def of_one_class(
     typical: Tensor, duals: Duals, kernel_size: float, tolerance: float
 ) -> tuple[Tensor, Tensor]:
-    """The unit and the reach of `DualDescent`. No `tolerance` asks for less than rounding."""
+    """The unit and the reach of `DualDescent`."""
     mass = total(duals.coef).clamp_min(1e-30)
     rounding = torch.finfo(mass.dtype).eps ** 0.5 * kernel_size * mass  # where the terms cancel
     size = (total(duals.coef * duals.scores) / mass).abs().maximum(rounding)
     unit = typical.maximum(LEAST_UNIT * size) * ONE_CLASS_UNIT
-    finest = ON_THRESHOLD * torch.finfo(mass.dtype).eps * size / tolerance
-    return unit.maximum(finest), typical.maximum(LEAST_REACH * size)
+    return unit.maximum(FINEST_ERROR * size / tolerance), typical.maximum(LEAST_REACH * size)
