@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -20,6 +21,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+    np.random.seed(0)  # scikit-learn's solvers draw from it
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -40,6 +40,8 @@ def assert_same_scores(ours, theirs, x, atol):
     if found.ndim == 2 and isinstance(theirs, svm.SVC):
         is_clear = np.diff(np.sort(expected.round()))[:, -1] > 0
     np.testing.assert_allclose(found[is_clear], expected[is_clear], atol=atol)
+    if found.ndim == 2:  # Crammer-Singer gives a support vector's rivals equal scores
+        is_clear &= np.diff(np.sort(expected))[:, -1] > 1e-12
     np.testing.assert_array_equal(ours.predict(x)[is_clear], theirs.predict(x)[is_clear])
 
 
