@@ -10,7 +10,7 @@ from torchsvm.moved import register_old_modules
 
 register_old_modules()
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 _HOMES = {
     "LaplacianKernel": "nn.kernels",
@@ -34,6 +34,7 @@ _HOMES = {
     "LinearSVR": "estimators.linear",
     "OneClassSVM": "estimators.one_class",
     "load": "estimators.loading",
+    "load_head": "model.head",
     "load_network": "runs",
     "tune": "estimators.tuning",
     "HingeLoss": "nn.loss",

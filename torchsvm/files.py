@@ -1,5 +1,6 @@
 """Files that are either whole or not there, with one writer at a time, and named if damaged."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -67,6 +68,16 @@ def holding(folder: Path) -> Iterator[None]:
         with suppress(OSError):  # Windows deletes no open file
             path.unlink()
         lock.release()
+
+
+def folder_checksum(folder: Path) -> str:
+    """Of its files' names and contents, but for hidden ones, which file managers add."""
+    digest = hashlib.sha256()
+    for name in sorted(path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*")):
+        if (folder / name).is_file():
+            with (folder / name).open("rb") as file:
+                digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
 
 
 @contextmanager

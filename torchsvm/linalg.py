@@ -111,6 +111,13 @@ def _has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies it, rather than converting it first."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and _has_onednn() and torch.cpu._is_avx512_bf16_supported()
+
+
 def has_integer_product(device: torch.device) -> bool:
     """Whether `integer_product` is fast and exact. It needs oneDNN and the VNNI instructions."""
     if not (device.type == "cpu" and _has_onednn()):

@@ -1,6 +1,6 @@
 """A run's model with the user's own classes: its backbone and its kernel."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from torchsvm.data.schema import Schema
 from torchsvm.files import blaming
+from torchsvm.linalg import dense_like
 from torchsvm.model import model_file
 from torchsvm.model.encoding import RawRows
 from torchsvm.model.fitted import Model
@@ -16,6 +18,9 @@ from torchsvm.model.libsvm_file import is_libsvm_file, read_libsvm
 from torchsvm.model.packing import pack, prefixed
 from torchsvm.model.run_files import CONFIG, has_run_config
 from torchsvm.nn.backbones import extract
+from torchsvm.pretrained import Pretrained
+from torchsvm.pretrained.network import tensors_of
+from torchsvm.pretrained.stored import open_stored, store_pretrained
 
 BACKBONE_ROWS = 256  # at a time, since a backbone's activations are far larger than its input
 BACKBONE = "backbone."  # before the names of its tensors
@@ -23,11 +28,17 @@ SEPARATE_BACKBONE = "backbone.safetensors"  # where release 0.2 kept them
 
 
 def pack_run(
-    model: Model, backbone: nn.Module | None, config: str
+    model: Model, backbone: nn.Module | None, config: str, folder: Path
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The model with all that opening it needs, so that one step replaces all of it."""
+    """The model with all that opening it needs, so that one step replaces all of it.
+
+    A pretrained network goes into `folder` at once, under a name that no other network has.
+    """
     description, tensors = pack(model)
     description["about"]["has_backbone"] = backbone is not None
+    if isinstance(backbone, Pretrained):
+        parts = _parts(config) | {"pretrained": store_pretrained(backbone, folder)}
+        return description | {"parts": parts}, tensors
     for name, value in ({} if backbone is None else backbone.state_dict()).items():
         tensors[BACKBONE + name] = value.detach().cpu().clone().contiguous()
     return description | {"parts": _parts(config)}, tensors
@@ -46,9 +57,35 @@ def load_network(folder: str | Path) -> nn.Sequential:
     It imports and builds the classes that the run names, so open only runs you trust.
     """
     model, backbone = open_model(folder)
+    if model.schema is not None and model.schema.strings:
+        return nn.Sequential(StringRows(model.schema, backbone), model.svm).eval()
     encoding = [] if model.schema is None else [RawRows(model.schema)]
     body = nn.Identity() if backbone is None else backbone
     return nn.Sequential(*encoding, body, nn.Flatten(), model.svm).eval()
+
+
+class StringRows(nn.Module):
+    """The features of a table with text or images, on the device that the module is on.
+
+    It takes what `Schema.encode` does; or, if they are all there is, images of Pillow's or the
+    tensors that the pretrained `network` takes.
+    """
+
+    like: Tensor
+
+    def __init__(self, schema: Schema, network: Any) -> None:
+        super().__init__()
+        self.schema, self.network = schema, network
+        self.register_buffer("like", torch.zeros(0), persistent=False)
+
+    def forward(self, rows: Any) -> Tensor:
+        if self.network is not None and self.schema.embedding_width == self.schema.num_features:
+            if isinstance(rows, Tensor | Mapping):
+                inputs = {"pixel_values": rows} if isinstance(rows, Tensor) else tensors_of(rows)
+                return self.network(**{k: v.to(self.like.device) for k, v in inputs.items()})
+            if self.network.takes == "image" and isinstance(rows, list | tuple):
+                return dense_like(self.network.embed(rows), self.like)
+        return dense_like(self.schema.encode(rows, self.network), self.like)
 
 
 def shaped(backbone: nn.Module, input_shape: list[int] | None) -> nn.Module:
@@ -81,6 +118,10 @@ def _open(folder: Path) -> tuple[Model, nn.Module | None]:
         weights = _separate_weights(folder / SEPARATE_BACKBONE) if has_backbone else {}
     kernel = _build(parts, "kernel", source) if has_kernel and parts else None
     model = model_file.build_model(folder, description, tensors, kernel)
+    if model.schema is not None and model.schema.embedded:
+        with blaming(source):
+            stored = (folder / model_file.DESCRIPTION).with_name(parts["pretrained"])
+        return model, open_stored(stored)
     if not (has_backbone or weights):
         return model, None
     backbone = _build(parts, "backbone", source)

@@ -30,6 +30,8 @@ Files = str | list[str] | None
 Layer = tuple[str, str]  # what to call a config, and the argument that gives it
 SECTIONS = ("model", "data", "network", "trainer")
 ACTIONS = ("config", "out", "resume", "overwrite", "search")  # not part of a run's own config
+# What a run did before there was an option for it: in releases up to 0.4, and up to 0.5.
+OLDER_WAYS = {"task": "--model.task=classification", "text": "--data.text=[]"}
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,15 @@ class NetworkSettings:
     """A backbone under the SVM.
 
     Args:
-        backbone: Any module, by class_path.
+        pretrained: A timm, transformers or sentence-transformers model, by hub name or folder.
+        backbone: Or any module, by class_path.
         input_shape: The shape that the backbone wants each row in, such as [1, 28, 28].
         frozen: Extract features once and solve for the SVM. If false, train end to end.
-        batch_size: Rows in an end-to-end step on files.
+        precision: auto extracts a pretrained network's training rows in bfloat16, if that is fast
+            here and changes them little.
+        warm_start: Start an end-to-end head from the solver's fit. A pretrained network's does.
+        augment: Modules, by class_path, that change each image end to end.
+        batch_size: Rows in an end-to-end step on files: 128, or 32 with a pretrained network.
         learn_gamma: Learn the kernel's gamma end to end.
         loss: The end-to-end loss. The default is HingeLoss().
         optimizer: Any torch optimiser, by class_path. The default is AdamW.
@@ -70,10 +77,14 @@ class NetworkSettings:
         interval: Whether the scheduler counts epochs or steps.
     """
 
+    pretrained: str | None = None
     backbone: nn.Module | None = None
     input_shape: list[int] | None = None
     frozen: bool = True
-    batch_size: int = 128
+    precision: Literal["auto", "float32"] = "auto"
+    warm_start: bool | None = None
+    augment: list[nn.Module] | None = None
+    batch_size: int | None = None
     learn_gamma: bool = False
     loss: nn.Module | None = None
     optimizer: Callable[[Iterable], Optimizer] | None = None
@@ -132,6 +143,7 @@ def make_parser(command: str) -> ArgumentParser:
     hardware = {"accelerator": "cuda" if torch.cuda.is_available() else "cpu", "devices": 1}
     defaults = QUIET_TRAINER | {"enable_progress_bar": True} | hardware
     parser.set_defaults({f"trainer.{key}": value for key, value in defaults.items()})
+    parser.set_defaults({"model.kernel": None, "model.loss": None})  # text has other defaults
     return parser
 
 
@@ -216,9 +228,8 @@ def _saved_layer(folder: RunFolder) -> list[Layer]:
     if config is None:
         return []
     layers = [(str(source), f"--config={config}")]
-    # Up to release 0.4, every target was taken for classes.
-    is_older = not re.search(r"^\s+task:", config, re.MULTILINE)
-    return [(str(source), "--model.task=classification")] * is_older + layers
+    lacking = (key for key in OLDER_WAYS if not re.search(rf"^\s+{key}:", config, re.MULTILINE))
+    return [(str(source), OLDER_WAYS[key]) for key in lacking] + layers
 
 
 def _as_meant(text: str | bytes, option: str = "", name: str = "") -> str:

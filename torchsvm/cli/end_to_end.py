@@ -3,44 +3,49 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from torchsvm.cli.config import NetworkSettings
 from torchsvm.cli.sources import Sources
 from torchsvm.data import Dataset
+from torchsvm.data.store.dataset import StoredDataset
+from torchsvm.functional.smooth_hinge import SMOOTH_MARGIN
 from torchsvm.linalg import dense_like
 from torchsvm.nn.backbones import extract
 from torchsvm.nn.features import NystromFeatures, RandomFourierFeatures
 from torchsvm.nn.head import SVMHead
 from torchsvm.nn.kernel_names import named_kernel
 from torchsvm.nn.loss import HingeLoss
+from torchsvm.pretrained import Pretrained
 from torchsvm.settings import Settings
+from torchsvm.training.datamodule import SVMDataModule
+from torchsvm.training.fitting import Device, fit
 from torchsvm.training.network import NetworkModule
 
 # With their default sizes. Landmarks are whitened again and again, so they are fewer.
 FEATURE_MAPS = {"fourier": (RandomFourierFeatures, 2048), "nystrom": (NystromFeatures, 512)}
 SOLVER_ONLY: tuple[str, ...] = ("C", "class_weight", "probability", "tol", "max_iter", "batch_size")
 SOLVER_ONLY += ("nu", "penalty", "intercept_scaling")
+TUNING_RATE = 2e-5  # AdamW's own would undo what a pretrained network has learned
+SPREAD_ROWS = 1000
 
 
 def fitter(
-    settings: Settings, network: NetworkSettings, rows: Sources, trainer: Trainer
+    module: NetworkModule, network: NetworkSettings, rows: Sources, trainer: Trainer
 ) -> Callable[..., NetworkModule]:
-    """Builds the module at once, so that bad options are refused before a checkpoint is blamed."""
-    module = network_module(settings, network, rows.train)
     loaders = loader(rows.train, network, shuffle=True), loader(rows.validation, network) or []
 
-    def fit(checkpoint: Path | None) -> NetworkModule:
+    def run(checkpoint: Path | None) -> NetworkModule:
         trainer.fit(module, *loaders, ckpt_path=checkpoint, weights_only=True)
         return module
 
-    return fit
+    return run
 
 
 def loader(source: Any, network: NetworkSettings, shuffle: bool = False) -> Any:
@@ -49,25 +54,37 @@ def loader(source: Any, network: NetworkSettings, shuffle: bool = False) -> Any:
         return source
     rows: Any = range(len(source))
     # Batch normalisation cannot train on a last batch of one row.
-    drop_last = shuffle and len(source) > network.batch_size
-    collate = partial(_take, source)
+    drop_last = shuffle and len(source) > (network.batch_size or 0)
+    collate: Any = partial(_take, source)
+    if network.pretrained and isinstance(source, StoredDataset):
+        augment = nn.Sequential(*network.augment) if shuffle and network.augment else None
+        collate = partial(_take_cells, source, augment)
     return DataLoader(rows, network.batch_size, shuffle, collate_fn=collate, drop_last=drop_last)
 
 
-def network_module(settings: Settings, network: NetworkSettings, train: Any) -> NetworkModule:
-    """A linear head, unless ``model.features`` names a feature map."""
-    assert network.backbone is not None
+def check_options(settings: Settings, network: NetworkSettings) -> None:
     for name in SOLVER_ONLY:
         if getattr(settings, name) != getattr(Settings, name):
             raise ValueError(f"model.{name} is for the solver; end to end, set network.* instead")
-    is_linear = settings.features in ("auto", "linear")
+    is_linear = has_linear_head(settings)
     if settings.features == "exact" or (is_linear and settings.kernel not in ("rbf", "linear")):
         raise ValueError("end to end, a kernel needs model.features: fourier or nystrom")
+    if network.warm_start and not is_linear:
+        raise ValueError("network.warm_start needs a linear head, and no model.features")
+
+
+def has_linear_head(settings: Settings) -> bool:
+    return settings.features in ("auto", "linear")
+
+
+def network_module(settings: Settings, network: NetworkSettings, rows: Sources) -> NetworkModule:
+    """A linear head, unless ``model.features`` names a feature map."""
+    backbone, train = cast(nn.Module, rows.embedder or network.backbone), rows.train
     batches = loader(train, network)
-    width = next(extract(network.backbone, batches))[0].shape[1]
+    width = next(extract(backbone, batches))[0].shape[1]
     classes = getattr(train, "num_strata", None) or 1 + max(int(b[1].max()) for b in batches)
     features = None
-    if not is_linear:
+    if not has_linear_head(settings):
         kind, size = FEATURE_MAPS[settings.features]
         kernel = settings.kernel
         if isinstance(kernel, str):
@@ -79,10 +96,46 @@ def network_module(settings: Settings, network: NetworkSettings, train: Any) -> 
         width, classes, features=features, strategy=strategy, bias=settings.fit_intercept
     )
     loss = network.loss or HingeLoss(strategy=strategy, squared=settings.loss == "squared_hinge")
-    optimizer = network.optimizer or torch.optim.AdamW
-    return NetworkModule(
-        network.backbone, head, loss, optimizer, network.lr_scheduler, network.interval
+    usual: Any = (
+        partial(torch.optim.AdamW, lr=TUNING_RATE) if network.pretrained else torch.optim.AdamW
     )
+    return NetworkModule(
+        backbone, head, loss, network.optimizer or usual, network.lr_scheduler, network.interval
+    )
+
+
+@torch.no_grad()
+def warm_start(
+    module: NetworkModule, settings: Settings, features: SVMDataModule, device: Device
+) -> None:
+    """Give the head the solver's weights, so that a random one does not spoil the backbone."""
+    features.setup()
+    head, rows = module.head, features.sets["train"]
+    spread = float(rows.take(np.linspace(0, len(rows) - 1, SPREAD_ROWS, dtype=int)).x.var(0).sum())
+    linear = Settings(
+        C=1 / (spread or 1),
+        kernel="linear",
+        loss="squared_hinge",
+        strategy="ovo" if head.strategy == "ovo" else "ova",
+        fit_intercept=settings.fit_intercept,
+        memory_mb=settings.memory_mb,
+    )
+    svm = fit(linear, features, device, is_trial=True).model.svm
+    weights = torch.cat([svm.coef.T, svm.bias[:, None]], 1)
+    weights = weights if len(weights) == len(head.weight) else torch.cat([weights, -weights])
+    loss = module.loss
+    if isinstance(loss, HingeLoss):  # the solver's classes lie at 1 and -1
+        weights *= (loss.margin or 1) if loss.strategy else (loss.margin or SMOOTH_MARGIN) / 2
+    head.weight.copy_(weights[:, :-1])
+    if head.bias is not None:
+        head.bias.copy_(weights[:, -1])
+
+
+def _take_cells(source: StoredDataset, augment: Any, indices: list[int]) -> tuple[Any, ...]:
+    rows = np.array(indices)
+    inputs = cast(Pretrained, source.strings.embedder).inputs(source.cells(rows), augment)
+    weight = [] if source.weight is None else [source.weight[rows]]
+    return inputs, *map(torch.from_numpy, (source.targets_of(rows), *weight))
 
 
 def _take(source: Dataset, indices: list[int]) -> tuple[Tensor, ...]:

@@ -20,9 +20,8 @@ def run(arguments: Sequence[str]) -> None:
     from torchsvm.runs import open_model
 
     model, backbone = open_model(options.run)
-    if backbone is not None:
-        raise ValueError(
-            "a run with a backbone exports as torch.onnx.export(load_network(run), ...)"
-        )
-    export_model(model, options.file)
+    preparations = export_model(model, options.file, backbone)
     say(f"Wrote {options.file}")
+    if preparations:
+        say("Prepare its inputs like this. The file's metadata has the details, as preparation.")
+        say("\n".join(f"  {line}" for line in preparations))

@@ -16,8 +16,9 @@ from lightning.pytorch.callbacks import Checkpoint, LambdaCallback
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from torchsvm.cli import end_to_end, processes, say, sources
+from torchsvm.cli import defaults, end_to_end, networks, processes, say, sources
 from torchsvm.cli.config import DataSettings, NetworkSettings, dump, refuse_other_model
+from torchsvm.cli.finishing import Findings
 from torchsvm.cli.judging import Judge
 from torchsvm.cli.run_folder import Record, RunFolder
 from torchsvm.data import Dataset
@@ -26,10 +27,10 @@ from torchsvm.data.errors import DataError, listing
 from torchsvm.data.spelling import Lookup
 from torchsvm.model.fitted import About, Model
 from torchsvm.nn.svm import SVM
-from torchsvm.runs import open_model, pack_run, shaped
+from torchsvm.pretrained import Pretrained, load_pretrained
+from torchsvm.runs import open_model, pack_run
 from torchsvm.settings import Settings
 from torchsvm.tasks import Classification
-from torchsvm.tasks.tally import figure
 from torchsvm.training import fitting
 from torchsvm.training.checkpoints import (
     DATA_CHANGED,
@@ -39,10 +40,10 @@ from torchsvm.training.checkpoints import (
     rows_checksum,
 )
 from torchsvm.training.datamodule import SVMDataModule
+from torchsvm.training.network import NetworkModule
 from torchsvm.training.progress import Progress, monitored
 from torchsvm.training.quiet import without_lightning_advice
 
-NETWORK_EPOCHS = 10  # a network, unlike a solver, does not stop by itself
 CHECKED_BYTES = 1 << 28  # of a finished run's rows; reading more would show in its time
 
 
@@ -51,14 +52,19 @@ class Job:
         self.parser, self.config = parser, config
         torch.manual_seed(config.model.random_state or 0)  # before a backbone draws its weights
         self.built = built = parser.instantiate(config)
-        self.settings = Settings(**built.model.as_dict())
+        model = built.model.as_dict()
+        self.unset = [name for name in ("kernel", "loss") if model[name] is None]
+        self.settings = Settings(**{k: v for k, v in model.items() if k not in self.unset})
         self.data = DataSettings(**built.data.as_dict())
-        self.network = network = NetworkSettings(**built.network.as_dict())
-        if network.backbone is not None:
-            network.backbone = shaped(network.backbone, network.input_shape)
-        elif network != NetworkSettings():
-            raise ValueError("the network options need network.backbone")
-        if built.datamodule is not None and self.data.train is not None:
+        given, has_datamodule = (
+            NetworkSettings(**built.network.as_dict()),
+            built.datamodule is not None,
+        )
+        self.network = network = networks.settled(given, self.settings, has_datamodule)
+        config.network.batch_size = network.batch_size
+        if network.backbone is not None and self.data.text is None:  # it has a fixed width
+            self.data = replace(self.data, text=())
+        if has_datamodule and self.data.train is not None:
             raise ValueError("give --data.train or --datamodule, not both")
         if config.plots:  # a missing extra should show before training, not after
             import_module("torchsvm.cli.pictures")
@@ -67,7 +73,7 @@ class Job:
         watched = monitored(callbacks if isinstance(callbacks, list) else [callbacks])
         self.val_monitor = next((name for name in watched if name.startswith("val_")), None)
         # Folds give a monitor no rows to watch, and a backbone is too slow to run for each.
-        self.may_fold = network.backbone is None and not self.val_monitor
+        self.may_fold = network.backbone is None and network.frozen and not self.val_monitor
         self.shows_progress = config.trainer.enable_progress_bar
         self.metrics: dict[str, Any] = {}
         self.summary: dict[str, Any] = {}
@@ -143,10 +149,10 @@ class Job:
             self.metrics["search"] = search
 
     def prepare(self) -> None:
-        """Read the data."""
+        """Read the data, extract any features, and settle the defaults that depend on them."""
         if self.built.datamodule is not None:
             self.sources = sources.from_datamodule(self.built.datamodule)
-        elif self.config.resume and self.folder.has_own_checkpoint():
+        elif self.resumes:
             self.sources = self._read(self.checkpoints.is_of)
         else:
             self.sources = self._read()
@@ -160,13 +166,47 @@ class Job:
         has_classes = task in ("auto", Classification.name)
         if self.is_end_to_end and not has_classes:
             raise ValueError(f"end to end, the command trains only classifiers, not {task}")
+        if self.pretrained is not None:
+            self._extract(self.pretrained)
         if isinstance(self.settings.class_weight, dict) and has_classes and not self.is_end_to_end:
             weights = self._weights_by_class(self.settings.class_weight)
             self.settings = replace(self.settings, class_weight=weights)
+        if self.unset:
+            self._settle_defaults()
+
+    @cached_property
+    def pretrained(self) -> Pretrained | None:
+        name = self.network.pretrained
+        return None if name is None else load_pretrained(name).to(self.device)
+
+    @property
+    def resumes(self) -> bool:
+        return bool(self.config.resume and self.folder.has_own_checkpoint())
+
+    def _extract(self, pretrained: Pretrained) -> None:
+        """The first reading has found the files' faults, and extracted nothing."""
+        assert self.sources.schema is not None
+        if self.is_end_to_end:
+            networks.check_fine_tuning(self.network, self.sources.schema)
+        if not self.is_end_to_end or (self.network.warm_start and not self.resumes):
+            with processes.ranks_started(self.trainer):
+                pretrained.freeze(may_round=self.network.precision == "auto")
+                self.sources = self._read()
+
+    def _settle_defaults(self) -> None:
+        schema, rows = self.sources.schema, self.sources.train
+        if schema and schema.counted and not self.config.get("search.gamma"):
+            self.settings = defaults.for_text(self.settings, self.unset, schema, rows, self.device)
+        for name in self.unset:
+            self.config.model[name] = getattr(self.settings, name)
+        if self.trainer.is_global_zero and (record := self.folder.record()):
+            self.folder.note(replace(record, config=dump(self.parser, self.config)))
 
     def _read(self, is_as_before: Callable[[Dataset], bool] | None = None) -> sources.Sources:
         options = self.may_fold, self.shows_progress and self.trainer.is_global_zero
-        found = sources.from_files(self.data, self.settings.task, self.settings.seed, *options)
+        found = sources.from_files(
+            self.data, self.settings.task, self.settings.seed, *options, self.pretrained
+        )
         # Up to release 0.3, `scale: auto` standardised flags with the rest, as `true` does.
         is_scaled = found.schema and self.data.scale == "auto" and any(found.schema.recipe[-1] != 1)
         if is_scaled and is_as_before and not is_as_before(found.train):
@@ -229,7 +269,9 @@ class Job:
         options["enable_progress_bar"] = False  # Lightning's bar writes to stdout
         options["default_root_dir"] = options["default_root_dir"] or self.folder.path
         if self.is_end_to_end and options["max_epochs"] == options["max_steps"] == -1:
-            options["max_epochs"] = NETWORK_EPOCHS
+            options["max_epochs"] = (
+                networks.TUNING_EPOCHS if self.network.pretrained else networks.EPOCHS
+            )
         try:
             with processes.without_slurm_detection():
                 return Trainer(**options)
@@ -241,7 +283,7 @@ class Job:
             self._say(f"Model: {module.solver.plan.describe()}")
 
     def _train(self) -> Model:
-        resumes = self.config.resume and self.folder.has_own_checkpoint()
+        resumes = self.resumes
         advice = f"To go on: torchsvm fit --out {self.folder.path} --resume"
         schema = self.sources.schema
         if resumes and schema and schema.has_extremes and not self.checkpoints.has_checksum():
@@ -251,7 +293,9 @@ class Job:
             )
         fit: Callable[..., Any]
         if self.is_end_to_end:
-            fit = end_to_end.fitter(self.settings, self.network, self.sources, self.trainer)
+            fit = end_to_end.fitter(
+                self._network_module(), self.network, self.sources, self.trainer
+            )
         else:
             self.datamodule.setup()
             fit = partial(fitting.fit, self.settings, self.datamodule, self.trainer)
@@ -275,6 +319,15 @@ class Job:
             torch.distributed.destroy_process_group()
         return self._best_model(module)
 
+    def _network_module(self) -> NetworkModule:
+        module = end_to_end.network_module(self.settings, self.network, self.sources)
+        if self.network.warm_start and not self.resumes:
+            end_to_end.warm_start(module, self.settings, self.datamodule, self.device)
+        if self.pretrained is not None:
+            self.pretrained.thaw()
+            self.sources = self._read()  # so that rows are scored by the weights of the moment
+        return module
+
     def _best_model(self, module: Any) -> Model:
         """The one that a ModelCheckpoint with a monitor chose, or else the last."""
         self.summary = {"steps": self.trainer.global_step, "converged": None}
@@ -297,39 +350,26 @@ class Job:
         model = Model(task, svm, schema=schema, about=about)
         rows = self.sources.validation or self.sources.train
         is_weighted = getattr(module.loss, "weight", None) is not None
-        model.calibrate(sources.features(module.backbone, rows), is_weighted)
+        model.calibrate(sources.features(self.network.backbone, rows), is_weighted)
         return model
 
     def _finish(self, model: Model) -> None:
-        backbone, metric = self.network.backbone, model.task.metric
+        backbone = self.network.backbone
         judge = Judge(model, backbone, self.data, self.sources)
-        tallies = judge.tallies(self.settings, self.device)
-        reports = {name: tally.report() for name, tally in tallies.items()}
-        summary = {"model": model.about["model"]} | self.summary
-        summary |= {f"{name}_{metric}": result[metric] for name, result in reports.items()}
+        findings = Findings(judge, self.settings, self.device, self.config.plots)
+        summary = {"model": model.about["model"]} | self.summary | findings.headline()
         if self.sources.schema is not None:
             self.metrics["rows_checksum"] = rows_checksum(
                 self.sources.train, most_bytes=CHECKED_BYTES
             )
-        self.metrics = summary | self.metrics | reports | {"history": self.progress.history}
+        elif backbone is not None:
+            model.about["inputs"] = sources.input_shapes(self.sources.train)
+        metrics = summary | self.metrics | findings.details() | {"history": self.progress.history}
         config = dump(self.parser, self.config)
-        self.folder.finish(pack_run(model, backbone, config), config, self.metrics)
-        say(
-            f"Trained in {self.metrics['fit_seconds']:.1f} s and {summary['steps']:,} steps; "
-            f"saved in {self.folder.path}"
-        )
-        for name, result in reports.items():
-            folded = f", in {judge.folds} folds" * self.sources.is_folded
-            shown = "outliers" if result[metric] is None and "outliers" in result else metric
-            print(f"{name} {shown} {figure(result[shown])} on {result['rows']:,} rows{folded}")
+        packed = pack_run(model, self.pretrained or backbone, config, self.folder.path)
+        self.folder.finish(packed, config, metrics)
         train = None if self.is_end_to_end else self.datamodule.sets["train"]
-        judge.warn_of_guessing(tallies, train)
-        if self.config.plots:
-            from torchsvm.cli.pictures import draw
-
-            draw(
-                self.folder.path, model, self.metrics, tallies, train if backbone is None else None
-            )
+        findings.show(self.folder, metrics, train)
 
     def _say(self, text: str) -> None:
         if self.trainer.is_global_zero:

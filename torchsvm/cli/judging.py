@@ -1,7 +1,7 @@
 """Scoring a run's model on the rows that its config names."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +28,7 @@ class Judge:
     backbone: nn.Module | None
     data: DataSettings
     splits: sources.Sources
+    on_scored: Callable[[str, Model, Any], None] = lambda split, model, rows: None
     folds: int = 0
 
     def tallies(self, settings: Settings, device: Device) -> dict[str, Tally]:
@@ -39,6 +40,8 @@ class Judge:
             name: self.model.tally(self._batches(name, rows))
             for name, rows in self.splits.scored.items()
         }
+        for name, rows in self.splits.scored.items():
+            self.on_scored(name, self.model, rows)
         if self.splits.is_folded:
             try:
                 tallies["holdout"] = self._of_folds(settings, device)
@@ -49,11 +52,14 @@ class Judge:
 
     def _of_folds(self, settings: Settings, device: Device) -> Tally:
         task, tally = self.model.task, self.model.task.tally()
-        for train, held in sources.file_folds(self.data, settings.task, settings.seed):
+        for train, held in sources.file_folds(
+            self.data, settings.task, settings.seed, self.splits.embedder
+        ):
             rows = SVMDataModule(train, schema=self.splits.schema)
             # Probabilities rank the rows of more than two classes.
             trial = fit(settings, rows, device, is_trial=True, calibrates=task.strata > 2).model
             trial.tally(self._batches("holdout", held), tally)
+            self.on_scored("holdout", trial, held)
             self.folds += 1
         if not self.folds:
             raise ValueError("no rows can be spared: there are too few rows or groups")
@@ -79,6 +85,6 @@ class Judge:
             has_targets = self.model.task.name != "one_class"
             batches = sources.features(self.backbone, rows)
             return ((x, encode(y)) for x, y, *_ in (split_batch(b, has_targets) for b in batches))
-        if split == "holdout":
+        if split == "holdout" or schema.strings:  # strings are too slow to encode again
             return sources.features(self.backbone, rows)
         return through(self.backbone, sources.as_streamed(self.data, split, schema))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchsvm import plots
+from torchsvm.cli.explaining import WorstMistakes
 from torchsvm.data import Dataset
 from torchsvm.model.fitted import Model
 from torchsvm.tasks.tally import Tally
@@ -19,6 +20,7 @@ def draw(
     metrics: dict[str, Any],
     tallies: dict[str, Tally],
     rows: Dataset | None,
+    mistakes: WorstMistakes,
 ) -> None:
     figures = {"training-curves": plots.training_curves(metrics["history"])}
     split = next((split for split in ("test", "val", "holdout") if split in tallies), "")
@@ -33,6 +35,11 @@ def draw(
     if "confusion_matrix" in result:
         matrix = np.array(result["confusion_matrix"])
         figures["confusion-matrix"] = plots.confusion_matrix(matrix, model.task.labels)
+    if mistakes[split]:
+        _, *parts = zip(*mistakes[split], strict=True)
+        figures["worst-mistakes"] = plots.worst_mistakes(*parts)
+    if "telling_words" in metrics:
+        figures["telling-words"] = plots.telling_words(metrics["telling_words"])
     if "search" in metrics:
         figures["search"] = plots.search_heat_map(metrics["search"])
     has_regions = model.task.name in ("classification", "one_class")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 
 from torchsvm.cli import say
 
@@ -64,6 +65,20 @@ def fit_to_launcher(options: dict[str, Any]) -> list[Any]:
     if not isinstance(options["devices"], list):
         options["devices"] = devices
     return plugins
+
+
+@contextmanager
+def ranks_started(trainer: Trainer) -> Iterator[None]:
+    """Start now the ranks that `Trainer.fit` would, so that they share the work before it."""
+    if isinstance(launcher := trainer.strategy.launcher, _SubprocessScriptLauncher):
+        with without_slurm_detection():
+            launcher.launch(lambda: None, trainer=trainer)
+    try:
+        yield
+    except BaseException:
+        for child in _children(trainer):
+            child.kill()
+        raise
 
 
 @contextmanager

@@ -17,9 +17,11 @@ from torch import Tensor
 
 from torchsvm.files import blaming, holding, write_atomically
 from torchsvm.model import model_file, run_files
+from torchsvm.pretrained.stored import remove_others
 from torchsvm.runs import SEPARATE_BACKBONE
 
-PICTURES = ("confusion-matrix", "training-curves", "search", "decision-regions")
+PICTURES: tuple[str, ...] = ("confusion-matrix", "training-curves", "search", "decision-regions")
+PICTURES += ("predictions", "labels", "scores", "telling-words", "worst-mistakes")
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,7 @@ class RunFolder:
         """Cut short anywhere, this leaves a whole model, and a run that can be resumed."""
         files = {self.config: config.encode(), self.metrics: json.dumps(metrics, indent=1).encode()}
         model_file.write_model(self.path, *model, files)
+        remove_others(self.path, model[0]["parts"].get("pretrained"))
         can_go_on = not metrics["converged"] and self.has_own_checkpoint()
         for path in [*self.extras, *([] if can_go_on else [self.checkpoint]), self.unfinished]:
             path.unlink(missing_ok=True)

@@ -74,5 +74,7 @@ def open_run(options: argparse.Namespace, labels: bool) -> tuple["Model", Iterat
         )
     if not labels:
         options.id = reading["id"] = schema.id_column if options.id is None else options.id or None
+    if schema.embedded:
+        reading["embedder"], backbone = backbone, None
     batches = stream(options.files, schema, labels, progress=True, **reading)
     return model, through(backbone, batches)

@@ -1,15 +1,18 @@
 """The training, validation and test rows that a config names."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from torchsvm.cli.config import DataSettings
 from torchsvm.data import Batch, Dataset, ReadOptions, Schema, read_data, read_training_data, stream
+from torchsvm.data.strings.embedder import Embedder
 from torchsvm.nn.backbones import extract
 from torchsvm.runs import through
 from torchsvm.training.datamodule import Blocks
@@ -27,36 +30,51 @@ class Sources:
     scored: dict[str, Any] = field(default_factory=dict)  # "val", "test" and "holdout"
     schema: Schema | None = None
     is_folded: bool = False
+    embedder: Embedder | None = None
 
     @property
     def validation(self) -> Any:
         return self.scored.get("val", self.scored.get("holdout"))
 
 
-def from_files(data: DataSettings, task: str, seed: int, may_fold: bool, progress: bool) -> Sources:
+def from_files(
+    data: DataSettings,
+    task: str,
+    seed: int,
+    may_fold: bool,
+    progress: bool,
+    embedder: Embedder | None,
+) -> Sources:
     if data.train is None:
         raise ValueError(
             "there is nothing to train on: give --data.train, --datamodule or --config"
         )
-    train, held_out, schema = _read(data, task, progress=progress)
+    read = partial(_read, data, task, embedder=embedder)
+    train, held_out, schema = read(progress=progress)
     is_auto = data.holdout == "auto" and data.val is None and data.test is None
     is_folded = is_auto and may_fold and len(train) <= MAX_FOLDED_ROWS
     if is_auto and not is_folded:
         limit = {"holdout": HELD_OUT_SHARE, "max_holdout_rows": MAX_HELD_OUT_ROWS}
-        train, held_out, schema = _read(data, task, seed=seed, **limit)
+        train, held_out, schema = read(seed=seed, **limit)
     elif data.holdout not in ("auto", 0):
-        train, held_out, schema = _read(data, task, seed=seed, holdout=data.holdout)
+        train, held_out, schema = read(seed=seed, holdout=data.holdout)
     scored: dict[str, Any] = {} if held_out is None else {"holdout": held_out}
     for split in ("val", "test"):
         if (files := getattr(data, split)) is not None:
-            scored[split] = read_data(files, schema, progress=progress, **_options(data))
-    return Sources(train, scored, schema, is_folded)
+            scored[split] = read_data(
+                files, schema, progress=progress, embedder=embedder, **_options(data)
+            )
+    return Sources(train, scored, schema, is_folded, embedder)
 
 
-def file_folds(data: DataSettings, task: str, seed: int) -> Iterator[tuple[Dataset, Dataset]]:
+def file_folds(
+    data: DataSettings, task: str, seed: int, embedder: Embedder | None
+) -> Iterator[tuple[Dataset, Dataset]]:
     """Stratified folds, each encoded by what its own training rows teach."""
     for fold in range(FOLDS):
-        train, held_out, _ = _read(data, task, holdout=1 / FOLDS, seed=seed, fold=fold)
+        train, held_out, _ = _read(
+            data, task, holdout=1 / FOLDS, seed=seed, fold=fold, embedder=embedder
+        )
         if held_out is not None:
             yield train, held_out
 
@@ -87,6 +105,20 @@ def features(backbone: nn.Module | None, rows: Any) -> Iterable[Any]:
     if isinstance(rows, Dataset):
         return through(backbone, Blocks(rows))
     return extract(nn.Identity() if backbone is None else backbone, rows)
+
+
+def input_shapes(loader: Any) -> dict[str, Any]:
+    """`About.inputs`, for export."""
+    x = next(iter(loader))
+    x = x[0] if isinstance(x, tuple | list) else x
+    named = x if isinstance(x, Mapping) else {"input": torch.as_tensor(x)}
+    return {
+        name: [
+            list(value.shape[1:]),
+            "float32" if value.is_floating_point() else str(value.dtype).removeprefix("torch."),
+        ]
+        for name, value in named.items()
+    }
 
 
 def _read(data: DataSettings, task: str, **choices: Any) -> tuple[Dataset, Dataset | None, Schema]:

@@ -11,7 +11,7 @@ POSITION = re.compile(r"0|-?[1-9]\d*")  # a column may be given by its place
 WORD_OPTIONS = (
     "model.class_weight",
     *(f"data.{name}" for name in ("target", "id", "weight", "group", "sheet", "missing")),
-    *(f"data.{name}" for name in ("categorical", "numeric", "ignore")),
+    *(f"data.{name}" for name in ("categorical", "numeric", "ignore", "text", "image")),
 )
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, SupportsInt
 
 import numpy as np
@@ -33,6 +34,7 @@ class Chunk:
     open_ended: bool = False  # LIBSVM text: indices are as written, and the width is not stated
     notation: Notation = field(default_factory=lambda: Notation(ReadOptions()))
     target: Sequence[int] = ()  # the columns that have or had the labels, if the format has a rule
+    folder: Path | None = None  # where paths in the cells start, if not beside the file
 
     @property
     def is_table(self) -> bool:
@@ -136,6 +138,11 @@ def as_column(values: Any) -> Any:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
         return pa.array([None if value is None else str(value) for value in values])
+
+
+def one_column(cells: Any, name: str) -> Any:
+    """A table of strings or paths."""
+    return pa.table({name: as_column(cells)})
 
 
 def vector_sizes(column: Any) -> list[int]:

@@ -52,6 +52,10 @@ class Dataset(ABC):
             return np.zeros(len(indices), np.int64)
         return strata_of(self.targets_of(indices))
 
+    def portable(self) -> "Dataset":
+        """Rows to take a checksum of. A network's features would differ from machine to machine."""
+        return self
+
     def load(self) -> Batch:
         """All rows at once."""
         return self.take(np.arange(len(self)))

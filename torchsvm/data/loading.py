@@ -1,28 +1,27 @@
 """From files to datasets and batches: the entry points."""
 
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from torchsvm.data.chunk import Chunk
 from torchsvm.data.dataset import Batch, Dataset
 from torchsvm.data.errors import DataError
+from torchsvm.data.inputs import Input
 from torchsvm.data.options import ReadOptions
-from torchsvm.data.readers import read_chunks
-from torchsvm.data.readers.files import Source, find_files
+from torchsvm.data.readers.files import Source
+from torchsvm.data.readers.images import refuse_splits
 from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.sampling import group_places, holdout_masks, holdout_sizes, spans
 from torchsvm.data.schema import Schema
-from torchsvm.data.store.cache import cached_store
 from torchsvm.data.store.dataset import StoredDataset
 from torchsvm.data.store.files import Store, StoreWriter
 from torchsvm.data.store.holdout import split_rows
+from torchsvm.data.strings.embedder import Embedder
+from torchsvm.data.strings.stored import StoredStrings
 from torchsvm.data.table.encoder import ChunkEncoder
 from torchsvm.data.table.ingest import write_store
 from torchsvm.data.table.schema_fitting import Scale, fit_schema
@@ -41,6 +40,7 @@ def read_training_data(
     fold: int = 0,
     cache_dir: str | os.PathLike[str] | None = None,
     progress: bool = False,
+    embedder: Embedder | None = None,
     **options: Any,
 ) -> tuple[Dataset, Dataset | None, Schema]:
     """The training rows, the hold-out (`None` if it has no rows), and the schema learned.
@@ -55,6 +55,7 @@ def read_training_data(
         fold: Each fold of a seed holds out the next share of the rows.
         cache_dir: Where parsed files are kept.
         progress: Whether a long read shows its progress on stderr.
+        embedder: A pretrained network, for the table's text or images.
         options: The fields of `ReadOptions`, `target` among them.
     """
     if not (isinstance(scale, bool) or scale == "auto"):
@@ -63,30 +64,35 @@ def read_training_data(
         raise DataError(f"`holdout` must be at least 0 and less than 1, not {holdout}.")
     if task not in TASK_NAMES:
         raise DataError(f"`task` is one of {TASK_NAMES}, not {task!r}.")
-    files, reading = find_files(source), ReadOptions(**options)
+    found, reading = Input.of(source, embedder), ReadOptions(**options)
+    if found.images is not None:
+        refuse_splits(found.images)
+        task = "classification" if task == "auto" else task
 
     def build(writer: StoreWriter, task: str = task) -> None:
-        chunks = _chunks(files, ReadRequest.for_training(reading, task), progress)
+        chunks = found.chunks(ReadRequest.for_training(reading, task), True, progress)
         try:
             with closing(chunks):
-                write_store(chunks, reading, task, writer)
-        except OtherTaskError as found:
+                write_store(chunks, reading, task, found.embedded, writer)
+        except OtherTaskError as other:
             writer.start_again()
-            build(writer, found.task)
+            build(writer, other.task)
 
-    store = cached_store(files, [asdict(reading), task], build, cache_dir)
+    cache = found.cache(cache_dir)
+    store = cache.store([asdict(reading), task, found.recipe], build)
+    strings = StoredStrings(store, cache, embedder, True, progress)
     target = StoredTarget(store.notes["target"], len(store))
     if max_holdout_rows is not None:
         holdout = min(holdout, max_holdout_rows / len(store))
     rows, held_rows = _split(store, target, holdout, seed, fold)
-    schema, encode, variance = fit_schema(store, rows, scale, reading)
-    train = StoredDataset(store, schema, rows, encode, target.decode)
-    if variance is not None and (train.weight is None or schema.has_extremes):
+    schema, encode, variance = fit_schema(strings, rows, scale, reading)
+    train = StoredDataset(strings, schema, rows, encode, target.decode)
+    if variance is not None and (train.weight is None or schema.has_extremes or schema.strings):
         train.variance = variance
     if held_rows is None:
         train.stratum_sizes = target.stratum_sizes
         return train, None, schema
-    held = StoredDataset(store, schema, held_rows, encode, target.decode)
+    held = StoredDataset(strings, schema, held_rows, encode, target.decode)
     train.stratum_sizes = target.stratum_sizes - held.stratum_sizes
     return train, held, schema
 
@@ -111,24 +117,42 @@ def read_data(
     *,
     cache_dir: str | os.PathLike[str] | None = None,
     progress: bool = False,
+    embedder: Embedder | None = None,
     **options: Any,
 ) -> Dataset:
     """Labelled rows encoded by `schema`, in a store. A label that training never saw is -1."""
-    files = find_files(source)
+    found, reading = Input.of(source, embedder), ReadOptions(**options)
+    request = ReadRequest.after_training(reading, schema)
 
     def build(writer: StoreWriter) -> None:
-        for x, y, _ in stream(files, schema, labels=True, progress=progress, **options):
+        encoder = ChunkEncoder(schema, request.target)
+        for (x, y, _), strings in encoder.with_strings(found.chunks(request, True, progress), True):
+            writer.append_strings(strings)
             writer.append(x, y)
         if not writer.rows:
-            raise DataError(f"{files[0]}: every label is missing.")
-        writer.finish()
+            raise DataError(f"{found.name}: every label is missing.")
+        writer.finish(columns=[{"name": c.name, "kind": c.kind} for c in schema.strings])
 
-    recipe = [asdict(ReadOptions(**options)), schema.to_dict()]
-    return StoredDataset(cached_store(files, recipe, build, cache_dir), schema)
+    # Strings are stored as they are, so what the schema has learned of them makes no difference.
+    columns = tuple(replace(column, terms="", idf="") for column in schema.columns)
+    learned = (
+        replace(schema, columns=columns, num_features=0, embedding_scale=1.0)
+        if schema.strings
+        else schema
+    )
+    cache = found.cache(cache_dir)
+    store = cache.store([asdict(reading), learned.to_dict(), found.recipe], build)
+    return StoredDataset(StoredStrings(store, cache, embedder, False, progress), schema)
 
 
 def stream(
-    source: Source, schema: Schema, labels: bool, *, progress: bool = False, **options: Any
+    source: Source,
+    schema: Schema,
+    labels: bool,
+    *,
+    progress: bool = False,
+    embedder: Embedder | None = None,
+    **options: Any,
 ) -> Iterator[Batch]:
     """Rows encoded by `schema`, in file order, without a store. The source "-" is standard input.
 
@@ -136,16 +160,6 @@ def stream(
     it is `None`, or has the cells of the column that the option `id` names.
     """
     request = ReadRequest.after_training(ReadOptions(**options), schema)
-    chunks = _chunks(find_files(source, allow_pipes=True), request, progress)
-    yield from ChunkEncoder(schema, request.target, None if labels else request.id).batches(
-        chunks, labels
-    )
-
-
-def _chunks(
-    files: Sequence[Path], request: ReadRequest, progress: bool
-) -> Generator[Chunk, None, None]:
-    with tqdm(desc="Reading", unit=" rows", unit_scale=True, delay=1, disable=not progress) as bar:
-        for chunk in read_chunks(files, request):
-            yield chunk
-            bar.update(chunk.x.shape[0])
+    chunks = Input.of(source, embedder, allow_pipes=True).chunks(request, labels, progress)
+    encoder = ChunkEncoder(schema, request.target, None if labels else request.id, embedder)
+    yield from encoder.batches(chunks, labels)

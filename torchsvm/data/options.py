@@ -27,6 +27,8 @@ class ReadOptions:
         categorical: Columns to one-hot encode whatever they hold.
         numeric: Columns to read as numbers, even if they look like identifiers.
         ignore: Columns to leave out.
+        text: All the columns of free text. With an empty list, there are none.
+        image: The column with the paths of images, for a pretrained network.
         missing_labels: What a missing label does: "error" stops, "drop" leaves its row out, and
             "keep" takes a word such as NA for a class.
         sheet: The sheet of a workbook, by name.
@@ -50,9 +52,21 @@ class ReadOptions:
     id: str | int | None = None
     weight: str | int | None = None
     group: str | int | None = None
+    text: Sequence[str | int] | str | int | None = None
+    image: str | int | None = None
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return self.text if isinstance(self.text, tuple) else ()
 
     def __post_init__(self) -> None:
-        for name in ("missing", "categorical", "numeric", "ignore"):
+        for name in (
+            "missing",
+            "categorical",
+            "numeric",
+            "ignore",
+            *["text"] * (self.text is not None),
+        ):
             given = getattr(self, name)
             words = [given] if isinstance(given, str | int | float) else given
             object.__setattr__(self, name, () if words is None else tuple(map(str, words)))

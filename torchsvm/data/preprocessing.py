@@ -3,7 +3,8 @@
 They stand apart from `Schema` so that the table code, which `Schema.encode` calls, can use them.
 """
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -15,7 +16,11 @@ from torchsvm.data.errors import listing
 from torchsvm.data.options import MissingLabels
 from torchsvm.data.spelling import Value
 
-Kind = Literal["number", "date", "category", "label", "ignored"]
+Kind = Literal["number", "date", "category", "text", "image", "label", "ignored"]
+# With some that Pillow may not read, so that they are named rather than passed over.
+IMAGE_NAME = re.compile(
+    r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|p[bgpn]m|jp2|hei[cf]|jxl)$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,14 @@ class Column:
         kind: A "number" gives one feature, `(value - shift) / scale`, where a missing value is
             `fill`. So does a "date", whose value is in days since 1970 (UTC). A "category" gives
             one 0/1 feature for each of `categories`, all 0 for a missing or unknown value.
-            The "label" and an "ignored" column give none.
+            The "label" and an "ignored" column give none. A "text" gives a tf-idf feature for
+            each of `terms`, after those of all other columns. Without terms it goes through a
+            pretrained network, as the paths of an "image" do.
         date_format: How the training file wrote the dates. It settles ambiguous ones later.
         note: Why the column is ignored, or what else the user should know.
         unit: What the cells of a number are written in, such as "kg". Other units are refused.
+        terms: The hashes of a text's words and pairs, as rising int32 values in Base64.
+        idf: Their inverse document frequencies, as float32 values in Base64.
     """
 
     name: str
@@ -42,15 +51,30 @@ class Column:
     date_format: str = ""
     note: str = ""
     unit: str = ""
+    terms: str = field(default="", repr=False)
+    idf: str = field(default="", repr=False)
+
+    @property
+    def is_used(self) -> bool:
+        return self.kind not in ("label", "ignored")
+
+    @property
+    def is_string(self) -> bool:
+        return self.kind in ("text", "image")
 
     @property
     def width(self) -> int:
-        """The number of its features."""
-        return 0 if self.kind in ("label", "ignored") else len(self.categories) or 1
+        """The number of its own features."""
+        if self.is_string:
+            return len(self.terms) * 3 // 16
+        return len(self.categories) or 1 if self.is_used else 0
 
     def describe(self) -> str:
         written = self.date_format or self.unit
         parts = [f"{self.kind} ({written})" if written else self.kind]
+        if self.is_string:
+            terms = f"tf-idf of {self.width:,} {'runs' if self.unit else 'words and pairs'}"
+            parts.append(terms if self.terms else "read by the pretrained network")
         if self.categories:
             parts.append(f"one-hot of {listing(self.categories, 6)}")
         if self.scale == 1 and self.shift not in (0, self.fill):
@@ -85,6 +109,8 @@ class Preprocessing:
         target_units: What the cells of each regression target are written in.
         splits_at_spaces: Whether spaces part the labels in a cell, rather than punctuation.
         id_column: The one that predictions repeat.
+        embedding_width: The pretrained network's features, which come last.
+        embedding_scale: What they are divided by.
     """
 
     classes: list[Value]
@@ -107,6 +133,8 @@ class Preprocessing:
     target_units: tuple[str, ...] = ()
     splits_at_spaces: bool = False
     id_column: str | None = None
+    embedding_width: int = 0
+    embedding_scale: float = 1.0
 
     @property
     def strata(self) -> int:
@@ -120,11 +148,29 @@ class Preprocessing:
 
     @cached_property
     def inputs(self) -> list[Column]:
-        """The columns that give features."""
-        return [column for column in self.columns if column.width]
+        """The columns that give features through a raw number."""
+        return [column for column in self.columns if column.is_used and not column.is_string]
+
+    @property
+    def strings(self) -> list[Column]:
+        return [column for column in self.columns if column.is_string]
+
+    @property
+    def has_images(self) -> bool:
+        return any(column.kind == "image" for column in self.columns)
+
+    @property
+    def counted(self) -> list[Column]:
+        """The columns that give tf-idf features."""
+        return [column for column in self.strings if column.terms]
+
+    @property
+    def embedded(self) -> list[Column]:
+        """The columns that go through a pretrained network."""
+        return [column for column in self.strings if not column.terms]
 
     def features(self, raw: Matrix) -> Matrix:
-        """The float32 features of `raw`, which is used up.
+        """The float32 features of `raw`, which is used up. Those of `strings` are not among them.
 
         For a table, `raw` has a column for each of `inputs`: a number, NaN, or a category's index.
         """

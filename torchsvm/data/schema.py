@@ -11,7 +11,7 @@ from torchsvm.data.table.extremes import EXTREME
 
 __all__ = ["Column", "Kind", "Schema"]
 
-VERSION = 3  # earlier ones lack some fields, whose defaults give their behaviour
+VERSION = 4  # earlier ones lack some fields, whose defaults give their behaviour
 
 
 Column.__module__ = __name__  # the name under which pickles hold it
@@ -23,26 +23,33 @@ class Schema(Preprocessing):
 
     @property
     def feature_names(self) -> list[str]:
-        """A name for each feature: "age", "job=admin", or the index for plain numbers."""
+        """A name for each feature: "age", "job=admin", "text[7]", or a plain number's index."""
         names = [
             name
             for column in self.inputs
             for name in [f"{column.name}={value}" for value in column.categories] or [column.name]
         ]
+        names += [f"{c.name}[{index}]" for c in self.counted for index in range(c.width)]
+        names += [f"{self.embedded[0].name}[{index}]" for index in range(self.embedding_width)]
         if self.input_width:
             return [*map(str, self.used_columns), "others"]
         return names or list(map(str, range(self.num_features)))
 
-    def encode(self, table: Any) -> Matrix:
-        """The float32 features of raw rows: a DataFrame, pyarrow Table, array or sparse matrix."""
+    def encode(self, table: Any, embedder: Any = None) -> Matrix:
+        """The float32 features of raw rows: a DataFrame, pyarrow Table, array or sparse matrix.
+
+        If one column of strings is all that is in use, a list or a Series of them will do.
+        """
         # Imported here, so that only the users of tables pay for importing pyarrow.
-        from torchsvm.data.chunk import in_memory
+        from torchsvm.data.chunk import in_memory, one_column
         from torchsvm.data.notation import Notation
         from torchsvm.data.table.encoder import ChunkEncoder
 
+        is_flat = self.strings and not (self.inputs or self.strings[1:]) and _is_flat(table)
+        table = one_column(table, self.strings[0].name) if is_flat else table
         chunk = in_memory(table, [column.name for column in self.inputs])
         chunk = replace(chunk, notation=Notation(ReadOptions(missing=self.missing)))
-        (batch,) = ChunkEncoder(self).batches([chunk], labels=False)
+        (batch,) = ChunkEncoder(self, embedder=embedder).batches([chunk], labels=False)
         return batch.x
 
     @property
@@ -107,6 +114,14 @@ class Schema(Preprocessing):
             return cls(**{**values, "classes": list(saved["classes"]), "columns": columns})
         except (KeyError, TypeError) as error:
             raise DataError(f"The schema is damaged: {error}") from None
+
+
+def _is_flat(table: Any) -> bool:
+    if isinstance(table, str):
+        raise DataError("Expected a list of strings, one for each row, not a single string.")
+    if isinstance(table, list | tuple):
+        return not any(isinstance(row, list | tuple) for row in table[:1])
+    return getattr(table, "ndim", 2) == 1
 
 
 def _plain(item: Column | Schema) -> dict[str, Any]:

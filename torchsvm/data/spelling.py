@@ -40,6 +40,10 @@ def fold_name(name: Value) -> str:
     return re.sub("[ _]", "", fold(name))
 
 
+def heading_words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])|#", name)]
+
+
 class Lookup:
     """Finds a value among known ones: by its exact spelling first, then by its folded one."""
 

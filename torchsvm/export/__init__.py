@@ -3,26 +3,34 @@
 import os
 from pathlib import Path
 
+from torch import nn
+
+from torchsvm.importing import import_extra
 from torchsvm.model.fitted import Model
 
 __all__ = ["export_model", "export_onnx"]
 
 
-def export_model(model: Model, path: Path) -> None:
-    """In LIBSVM's format if the name ends in ``.model``, and otherwise as ONNX."""
+def export_model(model: Model, path: Path, backbone: nn.Module | None = None) -> list[str]:
+    """In LIBSVM's format if the name ends in ``.model``, and otherwise as ONNX.
+
+    It returns a sentence for each input that has to be prepared.
+    """
     from torchsvm.model.libsvm_file import write_libsvm
 
-    (write_libsvm if path.suffix.lower() == ".model" else export_onnx)(model, path)
+    if path.suffix.lower() != ".model":
+        return export_onnx(model, path, backbone)
+    if backbone is not None:
+        raise ValueError("LIBSVM's format cannot hold a backbone; export it as .onnx")
+    write_libsvm(model, path)
+    return []
 
 
-def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
+def export_onnx(
+    model: Model, path: str | os.PathLike[str], backbone: nn.Module | None = None
+) -> list[str]:
     """It needs the ``onnx`` extra. See `torchsvm.export.graph.write_onnx`."""
-    try:
-        import onnxscript  # noqa: F401
-    except ImportError as error:
-        raise ImportError(
-            'ONNX export needs onnx and onnxscript. In the torchsvm folder: pip install ".[onnx]"'
-        ) from error
+    import_extra("onnxscript", "onnx", "ONNX export")
     from torchsvm.export.graph import write_onnx
 
-    write_onnx(model, Path(path))
+    return write_onnx(model, Path(path), backbone)

@@ -7,6 +7,7 @@ from torchsvm.data.notation import Notation
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.schema import Column, Schema
 from torchsvm.data.spelling import canonical
+from torchsvm.data.strings.terms import decoded
 
 
 class Encoding(nn.Module):
@@ -49,6 +50,37 @@ class Encoding(nn.Module):
         return (raw / self.scale if len(self.scale) else raw).float()
 
 
+class StringEncoding(nn.Module):
+    """All features of a table with strings, from one matrix.
+
+    A row holds the raw numbers, any embedding, and then each term's place among all the tf-idf
+    features, from 1. Zeros pad it.
+    """
+
+    idf: Tensor
+
+    def __init__(self, schema: Schema, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.numbers, self.scale = Encoding(schema, dtype), schema.embedding_scale
+        self.edges = len(schema.inputs), len(schema.inputs) + schema.embedding_width
+        self.widths = [column.width for column in schema.counted]
+        idf = [torch.tensor(decoded(column)[1]) for column in schema.counted]
+        self.register_buffer("idf", torch.cat([torch.zeros(1), *idf]))
+
+    def forward(self, raw: Tensor) -> Tensor:
+        first, second = self.edges
+        parts = [self.numbers(raw[:, :first])] if first else []
+        if self.widths:
+            places = raw[:, second:].long()
+            counts = self.idf.new_zeros(raw.shape[0], len(self.idf))
+            counts = counts.scatter_add(1, places, torch.ones_like(places, dtype=torch.float32))
+            values = (counts.clamp_min(1).log() + counts.clamp_max(1)) * self.idf
+            parts += map(nn.functional.normalize, values.split([1, *self.widths], 1)[1:])
+        if second > first:
+            parts.append((raw[:, first:second] / self.scale).float())
+        return torch.cat(parts, 1)
+
+
 class RawRows(Encoding):
     """Encodes a training file's columns less the label. Ignored columns may be left out.
 
@@ -60,7 +92,7 @@ class RawRows(Encoding):
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema, torch.float64)
         columns = [column for column in schema.columns if column.kind != "label"]
-        places = [place for place, column in enumerate(columns) if column.width]
+        places = [place for place, column in enumerate(columns) if column.is_used]
         self.register_buffer("places", torch.tensor(places, dtype=torch.int64))
         width = schema.input_width or schema.num_features
         self.widths = sorted({len(places), len(columns)}) if columns else [width]

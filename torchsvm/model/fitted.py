@@ -38,6 +38,7 @@ class About(TypedDict, total=False):
     settings: dict[str, Any]
     support_sizes: list[int]  # in each stratum
     is_liblinears: bool  # whether it is of a LinearSVC or a LinearSVR
+    inputs: dict[str, Any]  # the shape and type of a row of each, for a datamodule's backbone
 
 
 @dataclass(eq=False)

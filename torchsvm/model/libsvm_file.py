@@ -129,6 +129,7 @@ def _check(model: Model) -> None:
     )
     is_encoded = schema is not None and bool(
         schema.input_width
+        or schema.strings
         or any(column.categories or column.kind == "date" for column in schema.inputs)
         or schema.recipe[-2].any()
         or (schema.recipe[-1] != 1).any()

@@ -15,7 +15,7 @@ from torchsvm.nn.router import Router
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.tasks import restore_task
 
-FORMAT, VERSION = "torchsvm-model", 4
+FORMAT, VERSION = "torchsvm-model", 5
 Packed = tuple[dict[str, Any], dict[str, Tensor]]
 
 

@@ -10,6 +10,7 @@ except ImportError as error:
         'Pictures need matplotlib. In the torchsvm folder: pip install ".[plot]"'
     ) from error
 
+from torchsvm.plots.examples import telling_words, worst_mistakes
 from torchsvm.plots.regions import decision_regions
 from torchsvm.plots.results import confusion_matrix, label_scores, predictions, score_histogram
 from torchsvm.plots.training import search_heat_map, training_curves
@@ -21,5 +22,7 @@ __all__ = [
     "predictions",
     "score_histogram",
     "search_heat_map",
+    "telling_words",
     "training_curves",
+    "worst_mistakes",
 ]

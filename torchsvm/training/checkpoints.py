@@ -134,7 +134,7 @@ def rows_checksum(rows: Dataset, labels_only: bool = False, most_bytes: float = 
     sums = [0] * 4
     if rows.weight is not None:
         sums[0] = zlib.crc32(np.ascontiguousarray(rows.weight).data)
-    for x, y, _ in rows.small_blocks(every=1 + int(rows.nbytes / most_bytes)):
+    for x, y, _ in rows.portable().small_blocks(every=1 + int(rows.nbytes / most_bytes)):
         parts = [x] if isinstance(x, np.ndarray) else [x.data, x.indices, np.diff(x.indptr)]
         for place, part in enumerate([y] if labels_only else [y, *parts]):
             dtype = np.int64 if part.dtype.kind == "i" else None  # SciPy's choice varies

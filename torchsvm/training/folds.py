@@ -43,8 +43,8 @@ def make_folds(
     settings: Settings, data: Dataset, task: Task, cv: Splits, device: Device, calibrates: bool
 ) -> list[Callable[[], Fold]]:
     """Makers of the folds, since each holds a copy of its rows."""
-    fold = partial(_row_fold, task=task, device=device, calibrates=calibrates)
     if isinstance(cv, Sequence):
+        fold = partial(_row_fold, task=task, device=device, calibrates=calibrates)
         return [partial(fold, data, *map(np.asarray, split)) for split in cv]
     plan = make_plan(settings, task, data)
     if plan.features == "local" and plan.task.nu is None:
@@ -53,10 +53,25 @@ def make_folds(
     size = MAX_FOLDED_BYTES * len(data) // max(1, data.nbytes)
     size = min(size, MAX_NU_ROWS) if plan.features == "local" else size
     rows = np.sort(rng.choice(len(data), size, False)) if size < len(data) else np.arange(len(data))
+    return row_folds(data, rows, task, cv, rng, settings.seed, device, calibrates)
+
+
+def row_folds(
+    data: Dataset,
+    rows: np.ndarray,
+    task: Task,
+    count: int,
+    rng: np.random.Generator,
+    seed: int,
+    device: Device,
+    calibrates: bool,
+) -> list[Callable[[], Fold]]:
+    """Of these `rows` alone."""
     if data.groups is None:
-        fold_of = fold_numbers(data.strata_of(rows), cv, rng)
+        fold_of = fold_numbers(data.strata_of(rows), count, rng)
     else:
-        fold_of = group_folds(data.groups[rows], cv, settings.seed)
+        fold_of = group_folds(data.groups[rows], count, seed)
+    fold = partial(_row_fold, task=task, device=device, calibrates=calibrates)
     numbers = np.unique(fold_of[fold_of >= 0])
     return [partial(fold, data, rows[fold_of != k], rows[fold_of == k]) for k in numbers]
 

@@ -13,7 +13,7 @@ from torchsvm.settings import Settings
 from torchsvm.solvers.plan import make_kernel
 from torchsvm.tasks import Task
 from torchsvm.training.fitting import Device
-from torchsvm.training.folds import Fold, Splits, make_folds
+from torchsvm.training.folds import Fold, Splits, make_folds, row_folds
 from torchsvm.training.scoring import Scoring, usual_scoring
 
 DEFAULT_C = (0.1, 1.0, 10.0, 100.0, 1000.0)  # steps of ten lose little, and warm starts suit them
@@ -28,6 +28,7 @@ NOTHING_TO_HOLD_OUT = (
     "the search can hold nothing out: it needs two groups, if there are any, and a class with at "
     "least two rows. Whole numbers are taken for classes unless the task is regression"
 )
+COMPARED_ROWS, COMPARED_FOLDS = 3000, 3  # an exact fit of so many takes a second or less
 ROWS_TO_RANK = 1000  # held out, before mere rank may drop a candidate
 
 
@@ -54,6 +55,14 @@ class Candidate:
     @property
     def params(self) -> dict[str, Any]:
         return {name: value for name in STEPS if (value := getattr(self, name)) is not None}
+
+    def add(self, scoring: Scoring, fold: Fold, settings: Settings) -> None:
+        """Train and score it on one more fold."""
+        held = fold.held
+        held = held._replace(weight=np.ones(len(held.y))) if held.weight is None else held
+        parts, weight = scoring.score(fold.model(replace(settings, **self.params)), held)
+        self.parts.append(parts)
+        self.weight, self.rows = self.weight + weight, self.rows + len(held.y)
 
     def summary(self) -> dict[str, Any]:
         return {"C": self.C, "gamma": self.gamma, self.metric: self.score, "folds": len(self.parts)}
@@ -92,12 +101,8 @@ def search(
     with tqdm(desc="Searching", unit=" fits", delay=1, disable=not progress) as bar:
 
         def run(some: list[Candidate], fold: Fold) -> None:
-            held = fold.held
-            held = held._replace(weight=np.ones(len(held.y))) if held.weight is None else held
             for one in some:
-                parts, weight = scoring.score(fold.model(replace(settings, **one.params)), held)
-                one.parts.append(parts)
-                one.weight, one.rows = one.weight + weight, one.rows + len(held.y)
+                one.add(scoring, fold, settings)
                 bar.update()
 
         for done, make_fold in enumerate(folds, 1):
@@ -118,6 +123,20 @@ def search(
                 run(further, make_fold())
             candidates, racing = candidates + further, racing + further
     return _ranked(racing)[0], candidates
+
+
+def is_clearly_better(
+    one: Settings, other: Settings, data: Dataset, task: Task, device: Device
+) -> bool:
+    """Whether `one` beats `other` by more than luck, across the folds of a sample of the rows."""
+    rng = np.random.default_rng(one.seed)
+    rows = np.sort(rng.choice(len(data), min(len(data), COMPARED_ROWS), replace=False))
+    scoring = usual_scoring(task, task.stratum_weights(one, data.stratum_sizes))
+    candidates = [Candidate(None, None, scoring.name) for _ in range(2)]
+    for make_fold in row_folds(data, rows, task, COMPARED_FOLDS, rng, one.seed, device, False):
+        for candidate, settings in zip(candidates, (one, other), strict=True):
+            candidate.add(scoring, make_fold(), settings)
+    return bool(candidates[0].parts) and _is_behind(candidates[1], candidates[0], EDGE_ERRORS)
 
 
 def _beyond_the_edge(

@@ -15,6 +15,7 @@ import pyarrow as pa
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError, listing
 from torchsvm.data.notation import Notation
+from torchsvm.data.preprocessing import IMAGE_NAME
 from torchsvm.data.readers.files import STDIN, as_file, open_bytes
 from torchsvm.data.readers.partitions import partitions
 from torchsvm.data.readers.request import ReadRequest
@@ -44,6 +45,10 @@ _DAMAGE = (
 
 def read_chunks(files: Sequence[Path], request: ReadRequest) -> Iterator[Chunk]:
     """The rows of all files, in order."""
+    if image := next((path for path in files if IMAGE_NAME.search(path.name)), None):
+        advice = "To train on images, add --network.pretrained timm/resnet18.a1_in1k"
+        advice = "This model was not trained on images" if request.schema else advice
+        raise DataError(f"{image} is an image. {advice}.")
     is_empty = True
     for path, partition in zip(files, partitions(files, request), strict=True):
         for chunk in _read(path, replace(request, partition=partition)):

@@ -77,13 +77,12 @@ def find_files(source: Source, allow_pipes: bool = False) -> list[Path]:
     else:
         found = list(map(Path, glob.glob(str(given), recursive=True)))
     labels = set(map(labels_file, found))
-    files = sorted((path for path in found if path.is_file() and path not in labels), key=_natural)
+    files = sorted((path for path in found if path.is_file() and path not in labels), key=natural)
     if not files:
         cause = "the folder holds no data files" if is_folder else "no such file, folder or match"
         raise DataError(f"{source}: {cause}.")
     names = [str(path.relative_to(given)) for path in files] if is_folder else []
-    words = set(re.findall(r"t10k|[a-z]+", " ".join(names).lower()))
-    if "train" in words and words & {"test", "t10k", "val", "valid", "validation"}:
+    if has_both_splits(re.findall(r"t10k|[a-z]+", " ".join(names).lower())):
         raise DataError(
             f"{source} holds both training and test files: {listing(names, 6)}. "
             "Name one file, or use a glob."
@@ -91,7 +90,12 @@ def find_files(source: Source, allow_pipes: bool = False) -> list[Path]:
     return files
 
 
-def _natural(path: Path) -> str:
+def has_both_splits(words: Sequence[str]) -> bool:
+    tests = {"test", "t10k", "val", "valid", "validation"}
+    return "train" in words and not tests.isdisjoint(words)
+
+
+def natural(path: Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
 
 

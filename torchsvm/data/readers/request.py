@@ -18,16 +18,19 @@ class ReadRequest(ReadOptions):
     @classmethod
     def for_training(cls, options: ReadOptions, task: str = "auto") -> "ReadRequest":
         targets = options.target if isinstance(options.target, list | tuple) else [options.target]
-        told = (*targets, options.id, options.weight, options.group)
+        told = (*targets, options.id, options.weight, options.group, options.image, *options.texts)
         names = [name for name in told if isinstance(name, str)]
         return cls(**vars(options), names=names, verbatim=[options.target] * (task == "multilabel"))
 
     @classmethod
     def after_training(cls, options: ReadOptions, schema: Schema) -> "ReadRequest":
         # A few rows of words could pass for a header.
-        is_all_text = {bool(column.categories) for column in schema.inputs} == {True}
+        is_all_text = {bool(c.categories or c.is_string) for c in schema.columns if c.is_used} == {
+            True
+        }
         has_none = options.header is None and is_all_text and not schema.has_header
         verbatim: list[Target] = [] if options.id is None else [options.id]
+        verbatim += [column.name for column in schema.strings]
         if schema.task == "multilabel" and len(schema.target_columns) == 1:
             verbatim.append(schema.target_columns if options.target is None else options.target)
         return replace(
@@ -41,7 +44,14 @@ class ReadRequest(ReadOptions):
 
     def mentions(self, column: str) -> bool:
         """Whether training or the user has named this column."""
-        named = [*self.names, *self.numeric, *self.categorical, *self.ignore, str(self.id)]
+        named = [
+            *self.names,
+            *self.numeric,
+            *self.categorical,
+            *self.ignore,
+            *self.texts,
+            str(self.id),
+        ]
         return Lookup(named, fold_name)(column) >= 0
 
     @property

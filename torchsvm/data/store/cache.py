@@ -5,8 +5,9 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torchsvm.data.errors import DataError
 from torchsvm.data.readers.files import labels_file
 from torchsvm.data.store.files import Store, StoreWriter
 
-REVISION = 7  # goes up whenever the same file would give a different store
+REVISION = 8  # goes up whenever the same file would give a different store
 DEFAULT_GIGABYTES = 20  # room for a few large data sets on a laptop's disk
 IN_USE_SECONDS = 3600  # a store opened this recently may belong to a running job
 _EDGE_BYTES = 1 << 16  # hashed at each end of a file; hashing all of it would take a whole read
@@ -34,41 +35,83 @@ def writing_to(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def cached_store(
-    files: Sequence[Path],
-    recipe: Any,
-    build: Callable[[StoreWriter], None],
-    cache_dir: str | os.PathLike[str] | None,
-) -> Store:
-    """The store that `build` makes of these files. `recipe` is all else that it depends on."""
-    paths = [str(path.absolute()) for file in files for path in (file, labels_file(file)) if path]
-    try:
-        sources = {"paths": paths, "stamps": _stamps(paths), "edges": list(map(_edges, paths))}
-    except OSError as error:
-        raise DataError(f"{error.filename} cannot be read: {error.strerror}") from error
-    root = _root(cache_dir)
-    folder = root / _digest(json.dumps([REVISION, paths, recipe]).encode())
-    with writing_to(root):
-        _make_private(root)
-        with _lock(folder):
+@dataclass(frozen=True)
+class Cache:
+    """What is kept of one input.
+
+    Attributes:
+        files: A store is of these as they are now.
+        places: Or, for folders of images, what must exist for anything to be kept.
+        folder: The user's `cache_dir`.
+    """
+
+    files: Sequence[Path]
+    places: Sequence[Path]
+    folder: str | os.PathLike[str] | None
+
+    def store(self, recipe: Any, build: Callable[[StoreWriter], None]) -> Store:
+        """The store that `build` makes. `recipe` is all that it depends on but the files."""
+        paths = _absolute(path for file in self.files for path in (file, labels_file(file)))
+        try:
+            sources = {"paths": paths, "stamps": _stamps(paths), "edges": list(map(_edges, paths))}
+        except OSError as error:
+            raise DataError(f"{error.filename} cannot be read: {error.strerror}") from error
+        sources["places"] = _present(self.places)
+        with self._locked([paths, recipe]) as folder:
             with suppress(OSError, ValueError):
                 if _sources(folder) == sources:
                     os.utime(folder)
                     return Store(folder)
-            shutil.rmtree(folder, ignore_errors=True)
-            _evict(root, keep=folder)
-            folder.mkdir(mode=0o700)
-            try:
-                with StoreWriter(folder) as writer:
-                    build(writer)
+            with _made(folder, sources), StoreWriter(folder) as writer:
+                build(writer)
                 if not _is_unchanged(sources):
-                    raise DataError(f"{files[0]}: the input changed while it was being read.")
-                # Written last: a folder without it is never opened, and is cleared away.
-                (folder / _SOURCES).write_text(json.dumps(sources))
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
+                    raise DataError(
+                        f"{[*paths, *self.places][0]}: the input changed while it was being read."
+                    )
             return Store(folder)
+
+    def growing_folder(self, recipe: Any) -> Path:
+        """A folder that outlasts changes to the input, though not its removal."""
+        places = [*self.files, *self.places]
+        sources = {"paths": [], "stamps": [], "places": _present(places)}
+        with self._locked([_absolute(places), recipe]) as folder:
+            if _sources(folder) != sources:
+                with _made(folder, sources):
+                    pass
+            os.utime(folder)
+            return folder
+
+    @contextmanager
+    def _locked(self, recipe: Any) -> Iterator[Path]:
+        root = _root(self.folder)
+        folder = root / _digest(json.dumps([REVISION, recipe]).encode())
+        with writing_to(root):
+            _make_private(root)
+            with _lock(folder):
+                yield folder
+
+
+@contextmanager
+def _made(folder: Path, sources: dict[str, Any]) -> Iterator[None]:
+    shutil.rmtree(folder, ignore_errors=True)
+    _evict(folder.parent, keep=folder)
+    folder.mkdir(mode=0o700)
+    try:
+        yield
+        # Written last: a folder without it is never opened, and is cleared away.
+        (folder / _SOURCES).write_text(json.dumps(sources))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _absolute(paths: Iterable[Path | None]) -> list[str]:
+    return [str(path.absolute()) for path in paths if path]
+
+
+def _present(paths: Iterable[Path]) -> list[str]:
+    """A glob is not."""
+    return _absolute(path for path in paths if path.exists())
 
 
 def _root(cache_dir: str | os.PathLike[str] | None) -> Path:
@@ -114,7 +157,8 @@ def _sources(folder: Path) -> dict[str, Any]:
 
 def _is_unchanged(sources: dict[str, Any]) -> bool:
     with suppress(OSError, KeyError, UnicodeError):  # a path may come from another locale
-        return _stamps(sources["paths"]) == sources["stamps"]
+        is_there = all(map(os.path.exists, sources.get("places", ())))
+        return is_there and _stamps(sources["paths"]) == sources["stamps"]
     return False
 
 

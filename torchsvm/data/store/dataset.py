@@ -1,47 +1,74 @@
 """A store's rows as a dataset."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
 
 from torchsvm.data.dataset import Batch, Dataset, Matrix
 from torchsvm.data.schema import Schema
-from torchsvm.data.store.files import Store
+from torchsvm.data.strings.features import StringFeatures
+from torchsvm.data.strings.stored import StoredStrings
 
 
 class StoredDataset(Dataset):
-    """The store's `rows` (all, if `None`), through any `encode` and, for targets, `decode`."""
+    """A store's `rows` (all, if `None`), through any `encode` and, for targets, `decode`."""
 
     on_disk = True
 
     def __init__(
         self,
-        store: Store,
+        strings: StoredStrings,
         schema: Schema,
         rows: np.ndarray | None = None,
         encode: Callable[[Matrix], Matrix] | None = None,
         decode: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> None:
+        self.strings, store = strings, strings.store
         self._store, self.scratch = store, store.folder.parent
+        self._features = StringFeatures(schema, strings.embedder)
+        self._counts = [strings.counts(column) for column in schema.counted]
+        self._embedding = strings.embedding if schema.embedded else None
         self._rows, self._encode, self._decode = rows, encode, decode
         self.num_features = schema.num_features
         self.num_strata = schema.strata
-        self.is_sparse = store.is_sparse
+        self.is_sparse = store.is_sparse or bool(self._counts)
         self.weight, self.groups = (
             values if values is None or rows is None else values[rows]
             for values in (store.weights, store.groups)
         )
-        sparse_bytes = 8 * store.entries * len(self) // len(store)
+        entries = sum(part.entries for part in self._counts) + len(store) * schema.embedding_width
+        sparse_bytes = 8 * (store.entries + entries) * len(self) // len(store)
         self.nbytes = sparse_bytes if self.is_sparse else 4 * len(self) * self.num_features
 
     def __len__(self) -> int:
         return len(self._store if self._rows is None else self._rows)
 
     def targets_of(self, indices: np.ndarray) -> np.ndarray:
-        stored = self._store.targets(indices if self._rows is None else self._rows[indices])
+        stored = self._store.targets(self._stored(indices))
         return stored if self._decode is None else self._decode(stored)
 
     def take(self, indices: np.ndarray) -> Batch:
-        x = self._store.take(indices if self._rows is None else self._rows[indices])
+        x = self._store.take(rows := self._stored(indices))
+        x = self._encode(x) if self._encode else x
+        if self._counts or self._embedding:
+            counts = [part.take_sparse(rows) for part in self._counts]
+            x = self._features.joined(x, counts, self._embedding and self._embedding(rows))
         weight = None if self.weight is None else self.weight[indices]
-        return Batch(self._encode(x) if self._encode else x, self.targets_of(indices), weight)
+        return Batch(x, self.targets_of(indices), weight)
+
+    def cells(self, indices: np.ndarray) -> list[str]:
+        """The texts or paths that the pretrained network takes."""
+        return self.strings.cells(self._stored(indices))
+
+    def portable(self) -> Dataset:
+        if self._embedding is None:
+            return self
+        other = copy.copy(self)
+        other._embedding = self.strings.checksums
+        other._features = copy.copy(self._features)
+        other._features.embedding_scale = 1.0
+        return other
+
+    def _stored(self, indices: np.ndarray) -> np.ndarray:
+        return indices if self._rows is None else self._rows[indices]

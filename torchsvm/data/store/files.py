@@ -2,11 +2,13 @@
 
 Dense rows are in `values` (float32, row after row). Sparse rows are in `data`, `indices` and
 `ends`, as in CSR. `labels` has a code for each row; targets that are a matrix are in `matrix`
-instead. `weights` and `groups` may be empty. `store.json` has the sizes and notes.
+instead. `weights` and `groups` may be empty. Each column of strings has two more files.
+`store.json` has the sizes and notes.
 """
 
 import json
 import os
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +17,7 @@ import numpy as np
 from scipy import sparse
 
 from torchsvm.data.dataset import Matrix
+from torchsvm.data.store.strings import END, Strings, append_strings
 
 _DTYPES = {"values": "<f4", "data": "<f4", "indices": "<i4", "ends": "<i8", "labels": "<i4"}
 _DTYPES |= {"matrix": "u1", "weights": "<f4", "groups": "<u4"}  # a matrix has a type of its own
@@ -27,6 +30,10 @@ def map_file(file: IO[bytes], dtype: Any) -> np.ndarray:
     return np.empty(0, dtype) if is_empty else np.asarray(np.memmap(file, dtype, "r"))
 
 
+def _string_files(number: int) -> tuple[str, str]:
+    return f"strings-{number}", f"string-ends-{number}"
+
+
 class StoreWriter(ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -37,7 +44,8 @@ class StoreWriter(ExitStack):
     def start_again(self) -> None:
         self.rows = self.width = self.entries = 0
         self._matrix_type: str | None = None
-        self._empty(*_DTYPES)
+        self._strings: list[str] = []
+        self._empty(*self._files)
         self._write(ends=[0])
 
     def append(self, x: Matrix, y: np.ndarray, weights: Any = None, groups: Any = None) -> None:
@@ -56,6 +64,16 @@ class StoreWriter(ExitStack):
         self._write(**{name: values for name, values in given.items() if values is not None})
         self.rows += x.shape[0]
         self.width = max(self.width, x.shape[1])
+
+    def append_strings(self, columns: Mapping[str, Sequence[str]]) -> None:
+        """Of the rows that `append` gets next."""
+        for name, cells in columns.items():
+            if name not in self._strings:
+                self._strings.append(name)
+            names = _string_files(self._strings.index(name))
+            for file in set(names) - self._files.keys():
+                self._files[file] = self.enter_context((self.folder / file).open("wb"))
+            append_strings(self._files[names[0]], self._files[names[1]], self.rows, cells)
 
     def overwrite_column(self, column: int, value: float) -> None:
         """In the dense rows so far. Missing values stay missing."""
@@ -93,7 +111,7 @@ class StoreWriter(ExitStack):
             file.flush()
         sizes = {name: file.tell() for name, file in self._files.items()}
         manifest = {"sizes": sizes, "width": self.width, "first_index": first_index, "notes": notes}
-        manifest["matrix_type"] = self._matrix_type
+        manifest |= {"matrix_type": self._matrix_type, "strings": self._strings}
         (self.folder / _MANIFEST).write_text(json.dumps(manifest))
 
 
@@ -103,11 +121,20 @@ class Store:
     def __init__(self, folder: Path) -> None:
         manifest = json.loads((folder / _MANIFEST).read_text())
         self._arrays = {}
-        for name, dtype in _DTYPES.items():
+        strings = {name: _string_files(i) for i, name in enumerate(manifest["strings"])}
+        types = {
+            file: kind
+            for pair in strings.values()
+            for file, kind in zip(pair, ("u1", END), strict=True)
+        }
+        for name, dtype in (_DTYPES | types).items():
             with (folder / name).open("rb") as file:
                 self._arrays[name] = map_file(file, dtype)
             if self._arrays[name].nbytes != manifest["sizes"][name]:
                 raise ValueError(f"{folder / name} is incomplete")
+        self.strings = {
+            name: Strings(*map(self._arrays.__getitem__, pair)) for name, pair in strings.items()
+        }
         self.folder = folder
         self.notes: dict[str, Any] = manifest["notes"]
         self.width: int = manifest["width"]

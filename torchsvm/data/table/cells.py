@@ -29,6 +29,7 @@ class FirstCells:
     name: str
     values: Any
     is_only_input: bool
+    may_be_text: bool = False
 
     @property
     def is_opaque(self) -> bool:

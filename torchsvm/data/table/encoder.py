@@ -15,9 +15,11 @@ from torchsvm.data.dataset import Batch, Matrix
 from torchsvm.data.errors import DataError, listing
 from torchsvm.data.options import Target
 from torchsvm.data.preprocessing import Preprocessing
-from torchsvm.data.spelling import Lookup, Value
+from torchsvm.data.spelling import Lookup, Value, fold_name
+from torchsvm.data.strings.embedder import Embedder
+from torchsvm.data.strings.features import Cells, StringFeatures
 from torchsvm.data.table import cells
-from torchsvm.data.table.kinds import KINDS
+from torchsvm.data.table.kinds import KINDS, image_positions, strings_of
 from torchsvm.data.table.matching import ColumnMatcher
 from torchsvm.data.table.targets import known_target
 
@@ -30,8 +32,14 @@ class ChunkEncoder:
     If `id_column` is given, a batch without labels has that column's cells in their place.
     """
 
-    def __init__(self, schema: Preprocessing, target: Target = None, id_column: Any = None) -> None:
-        self._schema, self._id_column = schema, id_column
+    def __init__(
+        self,
+        schema: Preprocessing,
+        target: Target = None,
+        id_column: Any = None,
+        embedder: Embedder | None = None,
+    ) -> None:
+        self._schema, self._id_column, self._embedder = schema, id_column, embedder
         self._target = target
         self._match = ColumnMatcher(schema.columns, schema.has_header)
         self._known_target = known_target(schema)
@@ -40,25 +48,32 @@ class ChunkEncoder:
         self._has_values = np.zeros(len(schema.inputs), bool)  # in the present file
 
     def batches(self, chunks: Iterable[Chunk], labels: bool) -> Iterator[Batch]:
+        features = StringFeatures(self._schema, self._embedder)
+        for batch, strings in self.with_strings(chunks, labels):
+            yield batch._replace(x=features.of_cells(batch.x, strings)) if strings else batch
+
+    def with_strings(self, chunks: Iterable[Chunk], labels: bool) -> Iterator[tuple[Batch, Cells]]:
+        """Batches that lack the features of string columns, each with the cells of those."""
         for file, parts in groupby(chunks, lambda chunk: chunk.file):
             self._has_values[:] = False
             for number, chunk in enumerate(parts):
-                batch = self._batch(chunk, labels, is_first=not number)
+                batch, strings = self._batch(chunk, labels, is_first=not number)
                 if batch.x.shape[0] or not labels:
-                    yield batch
+                    yield batch, strings
             empty = [self._schema.inputs[i].name for i in np.flatnonzero(~self._has_values)]
             if empty and chunk.x.shape[0]:
                 message = "%s has no values in %s: every row is taken to be missing there."
                 _log.warning(message, file, listing(empty, 10))
 
-    def _batch(self, chunk: Chunk, labels: bool, is_first: bool) -> Batch:
+    def _batch(self, chunk: Chunk, labels: bool, is_first: bool) -> tuple[Batch, Cells]:
         schema = self._schema
+        chunk = self._with_image_heading(chunk)
         chunk.notation.percent_is_unit = schema.percent_is_unit
         ids = None if self._id_column is None else self._ids(chunk.as_table())
-        chunk, raw = (
+        chunk, raw, strings = (
             self._read_table(chunk.as_table(), is_first)
             if schema.columns
-            else self._read_numbers(chunk)
+            else (*self._read_numbers(chunk), {})
         )
         if labels and chunk.labels is None and chunk.is_table and schema.task != "one_class":
             label = f" {listing(schema.target_columns, 5)}".rstrip()
@@ -66,9 +81,17 @@ class ChunkEncoder:
             advice = " If it has another name, set `target`." * chunk.named
             raise DataError(f"{chunk.file} lacks the label column{label}.{known}{advice}")
         if not labels:
-            return Batch(schema.features(raw), ids)
+            return Batch(schema.features(raw), ids), strings
         targets = self._known_target(chunk)
-        return Batch(schema.features(targets.rows_of(raw)), targets.y)
+        return Batch(schema.features(targets.rows_of(raw)), targets.y), targets.cells_of(strings)
+
+    def _with_image_heading(self, chunk: Chunk) -> Chunk:
+        """A table's one column of images serves under any name, since a folder gives it none."""
+        name = next((c.name for c in self._schema.columns if c.kind == "image"), None)
+        is_absent = name and chunk.named and Lookup(chunk.names, fold_name)(name) < 0
+        if not is_absent or len(found := image_positions(chunk)) != 1:
+            return chunk
+        return replace(chunk, x=chunk.x.append_column(name, chunk.x[found[0]]))
 
     def _ids(self, chunk: Chunk) -> np.ndarray:
         if chunk.named or not self._schema.columns or self._id_column != self._schema.id_column:
@@ -80,7 +103,7 @@ class ChunkEncoder:
             column = self._match(chunk)[self._id_column]
         return np.array(cells.as_text(chunk, self._id_column, column).to_pylist(), object)
 
-    def _read_table(self, chunk: Chunk, is_first: bool) -> tuple[Chunk, Matrix]:
+    def _read_table(self, chunk: Chunk, is_first: bool) -> tuple[Chunk, Matrix, Cells]:
         names = self._schema.target_columns
         if self._target is not None:
             chunk = chunk.with_labels_from(chunk.target_positions(self._target))
@@ -100,12 +123,13 @@ class ChunkEncoder:
         cells.check_finite(chunk, raw.T, [column.name for column in inputs])
         if names and all(name in found for name in names):
             chunk = replace(chunk, labels=as_labels([found[name] for name in names], names))
-        return chunk, raw.T
+        strings = {c.name: strings_of(chunk, c, found[c.name]) for c in self._schema.strings}
+        return chunk, raw.T, strings
 
     def _check_last_column(self, chunk: Chunk) -> None:
         """Without the label, but with a separator after each line, all columns would shift."""
         columns = self._schema.columns
-        could_shift = not chunk.named and chunk.x.shape[1] == len(columns) and columns[-1].width
+        could_shift = not chunk.named and chunk.x.shape[1] == len(columns) and columns[-1].is_used
         if could_shift and chunk.ends_blank:
             raise DataError(
                 f"{chunk.file}: the last column is empty, so the columns cannot be matched. "

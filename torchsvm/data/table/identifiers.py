@@ -4,6 +4,8 @@ import re
 
 import numpy as np
 
+from torchsvm.data.spelling import heading_words
+
 _CERTAIN = re.compile(r"(?i:(^|[\W_])(id|index)$|^id[\W_]|^unnamed: 0(\.\d+)*$)|[a-z]I[dD]$")
 # Last words that may also end the name of a measurement, as in "Reynolds number".
 _LIKELY = re.compile(
@@ -29,7 +31,7 @@ def is_identifier(name: str, numbers: np.ndarray, is_alone: bool) -> bool:
         return False
     if _CERTAIN.search(name) and len(np.unique(numbers)) > _NEARLY_ALL * len(numbers):
         return True
-    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])|#", name)]
+    words = heading_words(name)
     if is_alone or len(numbers) < _ENOUGH or any(map(_QUANTITY.fullmatch, words)):
         return False
     steps = np.diff(numbers) * np.sign(numbers[-1] - numbers[0])

@@ -13,6 +13,7 @@ from scipy import sparse
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError, listing
 from torchsvm.data.options import ReadOptions
+from torchsvm.data.preprocessing import Kind
 from torchsvm.data.store.files import StoreWriter
 from torchsvm.data.store.origins import Origins
 from torchsvm.data.table.cells import check_finite
@@ -27,14 +28,21 @@ _GRAM_ROWS = 8  # features are not symmetric over so many by chance
 
 
 def write_store(
-    chunks: Iterator[Chunk], options: ReadOptions, task: str, writer: StoreWriter
+    chunks: Iterator[Chunk],
+    options: ReadOptions,
+    task: str,
+    embedded: Kind | None,
+    writer: StoreWriter,
 ) -> None:
-    """Raises `OtherTaskError` if the `task` is "auto", and the labels are not what they seemed."""
+    """Raises `OtherTaskError` if the `task` is "auto", and the labels are not what they seemed.
+
+    `embedded` is the kind of column that a pretrained network takes.
+    """
     first = next(chunks)
     _check_first(first, options)
     is_inside = first.is_table or (first.labels is None and not sparse.issparse(first.x))
     inside = first.target_positions(options.target, task == "one_class") if is_inside else []
-    table = TableScanner(first, options, inside) if first.is_table else None
+    table = TableScanner(first, options, inside, embedded) if first.is_table else None
     names = [first.names[position] if table else position for position in inside]
     place = (
         f"{first.file}, column{'s' * (len(names) > 1)} {listing(names, 3)}" if names else first.file
@@ -43,9 +51,9 @@ def write_store(
     for chunk in chain([first], chunks):
         _check_alike(first, chunk)
         if table:
-            chunk, raw, weights, groups = table.read(chunk)
+            chunk, raw, weights, groups, strings = table.read(chunk)
         else:
-            chunk, weights, groups = chunk.with_labels_from(inside), None, None
+            chunk, weights, groups, strings = chunk.with_labels_from(inside), None, None, {}
             check_finite(chunk, raw := chunk.x)
         if isinstance(raw, sparse.csr_array):
             lowest_index = int(raw.indices.min(initial=lowest_index))
@@ -56,18 +64,26 @@ def write_store(
         own_names = list(map(str, names)) or getattr(chunk.labels, "column_names", [])
         target = target or training_target(chunk, own_names, task, place)
         found = target.read(chunk)
+        writer.append_strings(found.cells_of(strings))
         writer.append(found.rows_of(raw), found.y, found.rows_of(weights), found.rows_of(groups))
         if target.is_decided:
             break
 
     assert target is not None
     notes = target.notes(place)
+    columns = table.columns if table else []
+    if embedded and not any(column.kind == embedded for column in columns):
+        raise DataError(
+            f"The pretrained network takes {embedded}, but {first.file} seems to have no such "
+            f"column. Name it in the option `{embedded}`."
+        )
     first_index = lowest_index if first.open_ended else 0
     width = writer.width - first_index
     if width < 1:
         raise DataError(f"{first.file} has labels but no features.")
     is_dense = width <= _NARROW or writer.entries >= _DENSE_FILL * width * writer.rows
     positions = [] if table else inside if is_inside else list(first.target)
+    images = (column.name for column in columns if column.kind == "image")
     writer.finish(
         first_index,
         densify=origins is None and is_dense,
@@ -77,16 +93,18 @@ def write_store(
         unlabelled=rows - writer.rows,
         has_header=first.named,
         open_ended=first.open_ended,
-        columns=list(map(vars, table.columns)) if table else [],
-        id_column=table.roles.get("id") if table else None,
+        columns=list(map(vars, columns)),
+        id_column=table.roles.get("id", next(images, None)) if table else None,
         words={name: list(seen) for name, seen in table.vocabularies.items()} if table else {},
         origin=origins.values.tolist() if origins else [],
     )
 
 
 def _check_first(first: Chunk, options: ReadOptions) -> None:
-    if not first.is_table and (options.categorical or options.ignore):
-        raise DataError(f"{first.file} is not a table, so `categorical` and `ignore` do not apply.")
+    if not first.is_table and (options.categorical or options.ignore or options.texts):
+        raise DataError(
+            f"{first.file} is not a table, so `categorical`, `text` and `ignore` do not apply."
+        )
     for role in ROLES:
         if not first.is_table and getattr(options, role) is not None:
             raise DataError(f"{first.file} is not a table, so `{role}` does not apply.")

@@ -3,11 +3,12 @@
 To add one, write a subclass of `ColumnKind`, enter it in `KINDS`, and add its name to `Kind`.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +17,10 @@ import pyarrow.compute as pc
 from torchsvm.data.chunk import Chunk
 from torchsvm.data.errors import DataError, listing
 from torchsvm.data.notation import ISO, SECONDS_A_DAY, is_number
-from torchsvm.data.preprocessing import Column, Kind
+from torchsvm.data.preprocessing import IMAGE_NAME, Column, Kind
 from torchsvm.data.spelling import Value, canonical, merge_spellings
+from torchsvm.data.strings.prose import is_prose, lacks_words
+from torchsvm.data.strings.terms import LETTERS
 from torchsvm.data.table import cells
 from torchsvm.data.table.cells import FirstCells
 from torchsvm.data.table.identifiers import is_identifier
@@ -26,7 +29,7 @@ from torchsvm.data.table.units import split_unit
 
 Coder = Callable[[Value], int]
 TOLD = "as the options say"
-FREE_TEXT = "an identifier or free text"
+IDENTIFIER = "an identifier or a name; for its words, list it in `text`"
 EMPTY = "empty"
 _MOST_CATEGORIES = 100  # each is a dense feature, so the rarest cost more than they tell
 _FEW_WORDS = 20  # this many are plausible as categories even if they seldom repeat
@@ -95,6 +98,66 @@ class Date(ColumnKind):
             raise DataError(f"{chunk.file}, column {name!r}: {cause}") from None
 
 
+class StringKind(Ignored):
+    """Its cells are kept as strings, and its raw numbers mean nothing."""
+
+    def strings(self, chunk: Chunk, column: Column, values: Any) -> list[str]:
+        return cells.as_text(chunk, column.name, values).fill_null("").to_pylist()
+
+
+class Text(StringKind):
+    def recognise(self, first: FirstCells) -> Column | None:
+        if not first.may_be_text or not first.words or first.unit is not None:
+            return None
+        counts = pc.value_counts(first.text.drop_null()).flatten()
+        counts = np.asarray(counts[1])[np.asarray(pc.binary_length(counts[0])) > 0]
+        most = _FEW_WORDS if first.is_only_input else _MOST_CATEGORIES
+        is_varied = len(counts) > most or _are_unique(len(counts), int(counts.sum()))
+        is_free = is_varied and not (first.is_declared_category or _are_images(first.words))
+        is_text = is_free and is_prose(first.name, first.words, first.is_only_input)
+        return self.as_told(first) if is_text else None
+
+    def as_told(self, first: FirstCells) -> Column | None:
+        if not (words := cells.first_words(first.chunk, first.text)):
+            return None
+        return Column(first.name, "text", unit=LETTERS * lacks_words(words))
+
+
+class Image(StringKind):
+    """A relative path starts at the table's folder or, failing that, at the working one."""
+
+    def recognise(self, first: FirstCells) -> Column | None:
+        return None  # only a network that takes images asks for one
+
+    def strings(self, chunk: Chunk, column: Column, values: Any) -> list[str]:
+        folders, paths = (chunk.folder or os.path.dirname(chunk.file), ""), []
+        for row, cell in enumerate(super().strings(chunk, column, values)):
+            spellings = os.path.expanduser(cell), cell.replace("\\", "/")  # as Windows writes it
+            tries = (os.path.join(folder, name) for folder in folders for name in spellings)
+            if (path := next(filter(os.path.isfile, tries), None)) is None:
+                cause = f"there is no file {cell!r} beside the table, or in the working folder."
+                raise chunk.error(row, column.name, cause if cell else "the path is missing.")
+            paths.append(os.path.abspath(path))
+        return paths
+
+
+def image_positions(chunk: Chunk) -> list[int]:
+    """Of the columns that hold names of image files."""
+    firsts = (
+        FirstCells(chunk, *column, False)
+        for column in zip(chunk.names, chunk.x.columns, strict=True)
+    )
+    return [i for i, first in enumerate(firsts) if not first.is_opaque and _are_images(first.words)]
+
+
+def _are_images(words: list[str]) -> bool:
+    return 2 * sum(bool(IMAGE_NAME.search(word)) for word in words) > len(words)
+
+
+def _are_unique(distinct: int, filled: int) -> bool:
+    return (distinct > _FEW_WORDS and 2 * distinct > filled) or 2 < distinct == filled
+
+
 class Category(ColumnKind):
     is_coded = True
 
@@ -114,9 +177,8 @@ class Category(ColumnKind):
     def fit(self, column: Column, seen: ColumnSummary) -> Column:
         merged = merge_spellings(seen.words, seen.word_counts)
         filled, distinct = sum(seen.word_counts), len(merged)
-        is_unique = (distinct > _FEW_WORDS and 2 * distinct > filled) or 2 < distinct == filled
-        if not merged or (is_unique and column.note != TOLD):
-            return Column(column.name, "ignored", note=FREE_TEXT if merged else EMPTY)
+        if not merged or (_are_unique(distinct, filled) and column.note != TOLD):
+            return Column(column.name, "ignored", note=IDENTIFIER if merged else EMPTY)
         if distinct == 1 and filled == seen.rows:
             return Column(column.name, "ignored", note="the same in every row")
         kept = sorted(map(str, list(merged)[:_MOST_CATEGORIES]))
@@ -172,13 +234,19 @@ class Number(ColumnKind):
 KINDS: dict[Kind, ColumnKind] = {
     "ignored": Ignored(),
     "date": Date(),
+    "image": Image(),
+    "text": Text(),
     "category": Category(),
     "number": Number(),
 }
 
 
-def recognise(first: FirstCells, is_told_numeric: bool) -> Column | None:
+def strings_of(chunk: Chunk, column: Column, values: Any) -> list[str]:
+    return cast(StringKind, KINDS[column.kind]).strings(chunk, column, values)
+
+
+def recognise(first: FirstCells, told: Kind | None) -> Column | None:
     """What the column is, or `None` if it has no values yet."""
-    if is_told_numeric:
-        return Number().as_told(first)
+    if told is not None:
+        return (Text() if told == "text" else Number()).as_told(first)
     return next(filter(None, (kind.recognise(first) for kind in KINDS.values())), None)

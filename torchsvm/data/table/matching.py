@@ -38,7 +38,7 @@ class ColumnMatcher:
                 positions[column.name] = position
                 if repeats[names[position]] > 1:
                     raise DataError(f"{chunk.file} has two columns named {column.name!r}.")
-        if absent := [c.name for c in self._columns if c.width and c.name not in positions]:
+        if absent := [c.name for c in self._columns if c.is_used and c.name not in positions]:
             raise DataError(
                 f"{chunk.file} lacks the column{'s' * (len(absent) > 1)} {listing(absent)}. "
                 f"Its columns are {listing(names)}."

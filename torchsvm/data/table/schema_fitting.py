@@ -12,6 +12,7 @@ from torchsvm.data.options import ReadOptions
 from torchsvm.data.schema import Column, Schema
 from torchsvm.data.spelling import Lookup
 from torchsvm.data.store.files import Store
+from torchsvm.data.strings.stored import StoredStrings
 from torchsvm.data.table.extremes import Extremes
 from torchsvm.data.table.kinds import EMPTY, KINDS
 from torchsvm.data.table.statistics import (
@@ -39,8 +40,9 @@ class FittedSchema(NamedTuple):
 
 
 def fit_schema(
-    store: Store, rows: np.ndarray | None, scale: Scale, options: ReadOptions
+    strings: StoredStrings, rows: np.ndarray | None, scale: Scale, options: ReadOptions
 ) -> FittedSchema:
+    store = strings.store
     notes, target, position = store.notes, store.notes["target"], store.notes["label_position"]
     schema = Schema(
         target["classes"],
@@ -59,7 +61,12 @@ def fit_schema(
         id_column=notes["id_column"],
     )
     fit = _fit_sparse if store.is_sparse else _fit_table if notes["columns"] else _fit_dense
-    return fit(store, rows, scale, schema)
+    schema, encode, variance = fit(store, rows, scale, schema)
+    if schema.strings:
+        schema, variance = strings.fitted(schema, rows, variance or 0.0)
+    if not schema.num_features:
+        raise DataError(f"{store.notes['file']} has no usable columns.\n{schema.describe()}")
+    return FittedSchema(schema, encode, variance)
 
 
 def _fit_sparse(
@@ -128,7 +135,9 @@ def _fit_table(store: Store, rows: np.ndarray | None, scale: Scale, schema: Sche
     columns = [KINDS[c.kind].fit(c, stats.summary(slot)) for slot, c in enumerate(columns)]
     slots = [slot for slot, column in enumerate(columns) if column.width]
     numbers = [slot for slot in slots if slot not in words]
-    shift, divisor = _scaling(stats, _scaled_columns(stats, scale, numbers, numbers != slots))
+    has_strings = any(column.is_string for column in columns)
+    has_flags = numbers != slots or has_strings  # tf-idf lies between 0 and 1 too
+    shift, divisor = _scaling(stats, _scaled_columns(stats, scale, numbers, has_flags))
     for slot in numbers:
         columns[slot] = replace(columns[slot], shift=float(shift[slot]), scale=float(divisor[slot]))
         if slot in stats.extremes:
@@ -142,8 +151,6 @@ def _fit_table(store: Store, rows: np.ndarray | None, scale: Scale, schema: Sche
     if not schema.has_header and table[-1].note == EMPTY:
         table.pop()  # only a separator at the end of each line, which other files need not have
     schema = replace(schema, num_features=sum(c.width for c in table), columns=tuple(table))
-    if not slots:
-        raise DataError(f"{store.notes['file']} has no usable columns.\n{schema.describe()}")
     moved = (
         replace(c, fill=c.fill - origin, shift=c.shift - origin)
         for c, origin in zip(columns, stats.origin, strict=True)
@@ -155,9 +162,11 @@ def _fit_table(store: Store, rows: np.ndarray | None, scale: Scale, schema: Sche
     def encode(raw: Any) -> Matrix:
         for slot, index_of_code in recode.items():
             raw[:, slot] = index_of_code[np.fmax(raw[:, slot], -1).astype(int)]
-        return from_origin.features(raw if len(slots) == store.width else raw.take(slots, axis=1))
+        return from_origin.features(
+            raw if len(slots) == store.width else raw.take(np.array(slots, int), axis=1)
+        )
 
-    if words and not stats.extremes:
+    if not slots or (words and not (stats.extremes or has_strings)):
         return FittedSchema(schema, encode, None)
     shares: list[float] = []
     for slot in sorted(set(slots) - set(numbers)):

@@ -15,7 +15,7 @@ _SIDE_BY_SIDE = 32  # rows that `_reduce` joins, so that even one column fills t
 _SAMPLE_ROWS, _SAMPLE_VALUES = 4096, 1 << 18
 
 
-def _blocks(store: Store, rows: np.ndarray | None) -> Iterator[Any]:
+def row_blocks(store: Store, rows: np.ndarray | None) -> Iterator[Any]:
     total = len(store if rows is None else rows)
     cached_rows = CACHED_VALUES * len(store) // max(store.entries, 1)
     step = _SIDE_BY_SIDE * max(cached_rows // _SIDE_BY_SIDE, 1)
@@ -34,7 +34,7 @@ def _reduce(function: np.ufunc, x: np.ndarray) -> np.ndarray:
 def used_columns(store: Store, rows: np.ndarray | None) -> np.ndarray:
     """Those of a sparse store in which these rows have entries."""
     is_used = np.zeros(store.width, bool)
-    for x in _blocks(store, rows):
+    for x in row_blocks(store, rows):
         is_used[x.indices] = True
     return np.flatnonzero(is_used)
 
@@ -44,7 +44,7 @@ def largest_magnitudes(
 ) -> np.ndarray:
     """Of each of the `width` features that `encode` makes of a sparse store."""
     peaks = np.zeros(width, np.float32)
-    for x in map(encode, _blocks(store, rows)):
+    for x in map(encode, row_blocks(store, rows)):
         np.maximum.at(peaks, x.indices, np.abs(x.data))
     return peaks
 
@@ -53,7 +53,7 @@ def sparse_extremes(
     store: Store, rows: np.ndarray | None, encode: Callable[[Any], Any], peaks: np.ndarray
 ) -> dict[int, Extremes]:
     """Among the entries of each feature, whose largest magnitudes are `peaks`."""
-    cells = ((x.indices, x.data) for x in map(encode, _blocks(store, rows)))
+    cells = ((x.indices, x.data) for x in map(encode, row_blocks(store, rows)))
     return confirm(cells, np.zeros(len(peaks)), peaks / WIDEST_GAP, WIDEST_GAP)
 
 
@@ -62,7 +62,7 @@ def sparse_variance(
 ) -> float:
     """Of all the features' entries, where those of a magnitude past `limits` count as zeros."""
     sums = np.zeros(3)
-    for x in map(encode, _blocks(store, rows)):
+    for x in map(encode, row_blocks(store, rows)):
         usual = x.data[np.abs(x.data) <= limits[x.indices]].astype(np.float64)
         sums += x.shape[0] * len(limits), usual.sum(), np.square(usual).sum()
     return float(sums[2] / sums[0] - (sums[1] / sums[0]) ** 2)
@@ -91,10 +91,10 @@ class ColumnStatistics:
         self._rows = len(store if rows is None else rows)
         self._words = words
         self.extremes: dict[int, Extremes] = {}
-        self._gather(_blocks(store, rows), store.width)
+        self._gather(row_blocks(store, rows), store.width)
         self.extremes, centre, fence = self._find_extremes(store, rows)
         if self.extremes:
-            usual = (np.where(abs(x - centre) > fence, np.nan, x) for x in _blocks(store, rows))
+            usual = (np.where(abs(x - centre) > fence, np.nan, x) for x in row_blocks(store, rows))
             self._gather(usual, store.width)
 
     def _find_extremes(
@@ -110,7 +110,7 @@ class ColumnStatistics:
         reach[list(self._words)] = np.nan
         fence, found = reach * gap, {}
         if len(slots := np.flatnonzero(reach > 0)):
-            cells = ((np.tile(slots, len(x)), x[:, slots].ravel()) for x in _blocks(store, rows))
+            cells = ((np.tile(slots, len(x)), x[:, slots].ravel()) for x in row_blocks(store, rows))
             found = confirm(cells, centre, fence, gap)
         return found, centre, np.where(np.isin(range(store.width), list(found)), fence, np.inf)
 

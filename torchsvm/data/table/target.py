@@ -1,7 +1,7 @@
 """What the kinds of target share. Each reads a chunk's labels as codes or as a matrix."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +37,9 @@ class Targets(NamedTuple):
 
     def rows_of(self, x: Any) -> Any:
         return x if x is None or isinstance(self.kept, slice) else x[self.kept]
+
+    def cells_of(self, columns: Mapping[str, Sequence[str]]) -> dict[str, Sequence[str]]:
+        return {name: self.rows_of(np.array(cells, object)) for name, cells in columns.items()}
 
 
 class OtherTaskError(Exception):
