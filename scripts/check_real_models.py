@@ -1,8 +1,9 @@
 """Replace the head of real timm, torchvision and transformers models; train, save and reload each.
 
-    python scripts/check_real_models.py [timm] [torchvision] [transformers]
+    python scripts/check_real_models.py [timm] [torchvision] [transformers] [pretrained]
 
-Downloads timm/resnet18.a1_in1k and distilbert/distilbert-base-uncased.
+Downloads timm/resnet18.a1_in1k and distilbert/distilbert-base-uncased. `pretrained` takes these and
+the others of real_pretrained.py through fit, predict and export.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from real_pretrained import check_pretrained
 from safetensors.torch import load_model, save_model
 
 import torchsvm
@@ -188,6 +190,7 @@ def main():
         "timm": check_timm,
         "torchvision": check_torchvision,
         "transformers": check_transformers,
+        "pretrained": check_pretrained,
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("libraries", nargs="*", help=f"any of {', '.join(checks)}; default: all")

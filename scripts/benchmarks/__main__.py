@@ -24,6 +24,8 @@ COMMANDS = {
     "kills": "kill --overwrite runs, and check the model that each leaves",
     "heads": "small networks with a softmax head and with SVM heads",
     "frozen-heads": "an RBF head beside logistic regression, on a frozen ResNet-18",
+    "text": "text files with no options beside scikit-learn, a million documents, and embeddings",
+    "images": "a folder of images beside a timm loop and scikit-learn's SVC",
     "loss": "the time of HingeLoss beside cross-entropy",
     "device": "two workloads for a GPU",
 }

@@ -111,9 +111,9 @@ def test_the_first_saved_version_stays_readable_and_newer_ones_are_refused():
     schema = Schema.from_dict(saved)
     assert schema.columns[1] == Column("town", "category", categories=("Oslo", "Rome"))
     assert schema.encode(pa.table({"town": ["Rome"], "age": [None]})).tolist() == [[2, 0, 1]]
-    assert schema.to_dict() == {**saved, "version": 3}
-    with pytest.raises(DataError, match="version 4"):
-        Schema.from_dict({**saved, "version": 4})
+    assert schema.to_dict() == {**saved, "version": 4}
+    with pytest.raises(DataError, match="version 5"):
+        Schema.from_dict({**saved, "version": 5})
 
 
 def test_the_holdout_is_stratified_and_takes_no_part_in_the_schema(save, monkeypatch):

@@ -116,7 +116,7 @@ def warm_start(
         C=1 / (spread or 1),
         kernel="linear",
         loss="squared_hinge",
-        strategy="ovo" if head.strategy == "ovo" else "ova",
+        strategy="ovo" if hasattr(head, "pairs") else "ova",
         fit_intercept=settings.fit_intercept,
         memory_mb=settings.memory_mb,
     )

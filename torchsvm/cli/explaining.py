@@ -41,7 +41,7 @@ def _weights_by_label(model: Model) -> tuple[list[str], torch.Tensor]:
     if isinstance(model.task, Regression):
         sides = [f"{side} {name}" for side in ("higher", "lower") for name in names]
         return sides, torch.cat([coef, -coef], 1)
-    if svm.strategy == "ovo":  # each class's mean over its pairs
+    if len(svm.pairs.T):  # each class's mean over its pairs
         ahead, behind = svm.pairs.cpu()
         sums = coef.new_zeros(len(coef), len(names)).index_add_(1, ahead, coef)
         return names, sums.index_add_(1, behind, coef, alpha=-1) / (len(names) - 1)

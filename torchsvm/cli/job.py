@@ -62,7 +62,7 @@ class Job:
         )
         self.network = network = networks.settled(given, self.settings, has_datamodule)
         config.network.batch_size = network.batch_size
-        if network.backbone is not None and self.data.text is None:  # it has a fixed width
+        if network.backbone is not None and self.data.text == "auto":  # it has a fixed width
             self.data = replace(self.data, text=())
         if has_datamodule and self.data.train is not None:
             raise ValueError("give --data.train or --datamodule, not both")

@@ -27,7 +27,7 @@ class ReadOptions:
         categorical: Columns to one-hot encode whatever they hold.
         numeric: Columns to read as numbers, even if they look like identifiers.
         ignore: Columns to leave out.
-        text: All the columns of free text. With an empty list, there are none.
+        text: All the columns of free text, or auto to find them. With [], there are none.
         image: The column with the paths of images, for a pretrained network.
         missing_labels: What a missing label does: "error" stops, "drop" leaves its row out, and
             "keep" takes a word such as NA for a class.
@@ -52,7 +52,7 @@ class ReadOptions:
     id: str | int | None = None
     weight: str | int | None = None
     group: str | int | None = None
-    text: Sequence[str | int] | str | int | None = None
+    text: Sequence[str | int] | str | int = "auto"
     image: str | int | None = None
 
     @property
@@ -65,7 +65,7 @@ class ReadOptions:
             "categorical",
             "numeric",
             "ignore",
-            *["text"] * (self.text is not None),
+            *["text"] * (self.text != "auto"),
         ):
             given = getattr(self, name)
             words = [given] if isinstance(given, str | int | float) else given

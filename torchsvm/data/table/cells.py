@@ -30,6 +30,7 @@ class FirstCells:
     values: Any
     is_only_input: bool
     may_be_text: bool = False
+    is_text_wanted: bool = False  # by a pretrained network
 
     @property
     def is_opaque(self) -> bool:

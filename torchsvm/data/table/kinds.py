@@ -19,7 +19,7 @@ from torchsvm.data.errors import DataError, listing
 from torchsvm.data.notation import ISO, SECONDS_A_DAY, is_number
 from torchsvm.data.preprocessing import IMAGE_NAME, Column, Kind
 from torchsvm.data.spelling import Value, canonical, merge_spellings
-from torchsvm.data.strings.prose import is_prose, lacks_words
+from torchsvm.data.strings.prose import has_text_heading, is_prose, lacks_words, mean_words
 from torchsvm.data.strings.terms import LETTERS
 from torchsvm.data.table import cells
 from torchsvm.data.table.cells import FirstCells
@@ -33,6 +33,7 @@ IDENTIFIER = "an identifier or a name; for its words, list it in `text`"
 EMPTY = "empty"
 _MOST_CATEGORIES = 100  # each is a dense feature, so the rarest cost more than they tell
 _FEW_WORDS = 20  # this many are plausible as categories even if they seldom repeat
+_SENTENCE_WORDS = 4  # cells with fewer that repeat are categories, such as 'Strongly agree'
 
 
 class ColumnKind(ABC):
@@ -111,8 +112,10 @@ class Text(StringKind):
             return None
         counts = pc.value_counts(first.text.drop_null()).flatten()
         counts = np.asarray(counts[1])[np.asarray(pc.binary_length(counts[0])) > 0]
-        most = _FEW_WORDS if first.is_only_input else _MOST_CATEGORIES
-        is_varied = len(counts) > most or _are_unique(len(counts), int(counts.sum()))
+        is_varied = len(counts) > _MOST_CATEGORIES or _are_unique(len(counts), int(counts.sum()))
+        is_wanted = first.is_only_input or (first.is_text_wanted and has_text_heading(first.name))
+        if not is_varied and (is_wanted or len(counts) > _FEW_WORDS):  # a new one would be missing
+            is_varied = mean_words(first.words) >= _SENTENCE_WORDS
         is_free = is_varied and not (first.is_declared_category or _are_images(first.words))
         is_text = is_free and is_prose(first.name, first.words, first.is_only_input)
         return self.as_told(first) if is_text else None

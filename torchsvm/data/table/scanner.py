@@ -43,7 +43,7 @@ class TableScanner:
             told[_image_position(first, options, [*told, *targets])] = "image"
         elif options.image is not None:
             raise DataError("`image` needs a `network.pretrained` that takes images.")
-        self._finds_text = options.text is None
+        self._about_text = options.text == "auto", embedded == "text"
         self.columns = [
             Column(
                 name, told.get(index, "number"), note=TOLD * (told.get(index, "image") != "image")
@@ -77,7 +77,7 @@ class TableScanner:
             values, vocabulary = found.get(column.name), self.vocabularies[column.name]
             if index in self._undecided:
                 first = FirstCells(
-                    chunk, column.name, values, len(self._inputs) == 1, self._finds_text
+                    chunk, column.name, values, len(self._inputs) == 1, *self._about_text
                 )
                 if decided := recognise(first, column.kind if column.note == TOLD else None):
                     column = self.columns[index] = decided
