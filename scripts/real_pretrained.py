@@ -44,9 +44,11 @@ def write_images(folder, count, rng):
         Image.fromarray(pixels).save(folder / name / f"{number}.jpg")
 
 
-def write_texts(path, forms):
-    rows = [(f.format(w), topic) for topic, words in TOPICS.items() for w in words for f in forms]
-    pd.DataFrame(rows, columns=["text", "label"]).to_csv(path, index=False)
+def write_texts(folder):
+    rows = [(f.format(w), topic) for topic, words in TOPICS.items() for w in words for f in FORMS]
+    table = pd.DataFrame(rows, columns=["text", "label"])
+    table[table.index % 5 > 0].to_csv(folder / "train.csv", index=False)
+    table[::5].to_csv(folder / "test.csv", index=False)
 
 
 def prepared(session, cells):
@@ -97,8 +99,7 @@ def check_pretrained(folder):
     rng = np.random.default_rng(0)
     write_images(folder / "train", 80, rng)
     write_images(folder / "test", 20, rng)
-    write_texts(folder / "train.csv", FORMS[:4])
-    write_texts(folder / "test.csv", FORMS[4:])
+    write_texts(folder)
     for names, suffix in ((IMAGE_MODELS, ""), (TEXT_MODELS, ".csv")):
         splits = folder / f"train{suffix}", folder / f"test{suffix}"
         for name in names:

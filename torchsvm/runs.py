@@ -71,21 +71,22 @@ class StringRows(nn.Module):
     tensors that the pretrained `network` takes.
     """
 
-    like: Tensor
+    divisors: Tensor
 
     def __init__(self, schema: Schema, network: Any) -> None:
         super().__init__()
         self.schema, self.network = schema, network
-        self.register_buffer("like", torch.zeros(0), persistent=False)
+        self.register_buffer("divisors", torch.tensor(schema.embedding_divisors), persistent=False)
 
     def forward(self, rows: Any) -> Tensor:
-        if self.network is not None and self.schema.embedding_width == self.schema.num_features:
+        network, like = self.network, self.divisors
+        if self.schema.embedding_width == self.schema.num_features:
             if isinstance(rows, Tensor | Mapping):
                 inputs = {"pixel_values": rows} if isinstance(rows, Tensor) else tensors_of(rows)
-                return self.network(**{k: v.to(self.like.device) for k, v in inputs.items()})
-            if self.network.takes == "image" and isinstance(rows, list | tuple):
-                return dense_like(self.network.embed(rows), self.like)
-        return dense_like(self.schema.encode(rows, self.network), self.like)
+                return network(**{k: v.to(like.device) for k, v in inputs.items()}) / self.divisors
+            if self.schema.has_images and isinstance(rows, list | tuple):
+                return dense_like(network.embed(rows), like) / self.divisors
+        return dense_like(self.schema.encode(rows, network), like)
 
 
 def shaped(backbone: nn.Module, input_shape: list[int] | None) -> nn.Module:

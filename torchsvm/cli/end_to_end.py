@@ -121,7 +121,9 @@ def warm_start(
         memory_mb=settings.memory_mb,
     )
     svm = fit(linear, features, device, is_trial=True).model.svm
-    weights = torch.cat([svm.coef.T, svm.bias[:, None]], 1)
+    weights = torch.cat([svm.coef.T, svm.bias[:, None]], 1).cpu()
+    if features.schema is not None and features.schema.embedded:
+        weights[:, :-1] /= torch.tensor(features.schema.embedding_divisors)
     weights = weights if len(weights) == len(head.weight) else torch.cat([weights, -weights])
     loss = module.loss
     if isinstance(loss, HingeLoss):  # the solver's classes lie at 1 and -1

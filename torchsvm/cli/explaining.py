@@ -9,7 +9,7 @@ import torch
 from torchsvm.data.store.dataset import StoredDataset
 from torchsvm.data.strings.terms import decoded
 from torchsvm.model.fitted import Model
-from torchsvm.tasks import Classification, Regression
+from torchsvm.tasks import Classification, OneClass, Regression
 from torchsvm.training.datamodule import Blocks
 
 WORDS, MISTAKES = 10, 24
@@ -18,7 +18,12 @@ WORDS, MISTAKES = 10, 24
 def telling_words(model: Model, rows: StoredDataset) -> dict[str, list[tuple[str, float]]]:
     """For each label, the terms with the largest weights in its favour. Only if it is linear."""
     schema = model.schema
-    if schema is None or not schema.counted or model.svm.basis is not None:
+    if (
+        schema is None
+        or not schema.counted
+        or model.svm.basis is not None
+        or schema.task == OneClass.name
+    ):
         return {}
     names, weights = _weights_by_label(model)
     found: dict[str, list[tuple[str, float]]] = {name: [] for name in names}
@@ -45,7 +50,7 @@ def _weights_by_label(model: Model) -> tuple[list[str], torch.Tensor]:
         ahead, behind = svm.pairs.cpu()
         sums = coef.new_zeros(len(coef), len(names)).index_add_(1, ahead, coef)
         return names, sums.index_add_(1, behind, coef, alpha=-1) / (len(names) - 1)
-    return (names if model.task.is_calibrated else ["normal"]), coef
+    return names, coef
 
 
 class Mistake(NamedTuple):

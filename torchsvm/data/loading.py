@@ -136,7 +136,7 @@ def read_data(
     # Strings are stored as they are, so what the schema has learned of them makes no difference.
     columns = tuple(replace(column, terms="", idf="") for column in schema.columns)
     learned = (
-        replace(schema, columns=columns, num_features=0, embedding_scale=1.0)
+        replace(schema, columns=columns, num_features=0, embedding_scale=())
         if schema.strings
         else schema
     )

@@ -110,7 +110,7 @@ class Preprocessing:
         splits_at_spaces: Whether spaces part the labels in a cell, rather than punctuation.
         id_column: The one that predictions repeat.
         embedding_width: The pretrained network's features, which come last.
-        embedding_scale: What they are divided by.
+        embedding_scale: What each is divided by, if anything.
     """
 
     classes: list[Value]
@@ -134,7 +134,7 @@ class Preprocessing:
     splits_at_spaces: bool = False
     id_column: str | None = None
     embedding_width: int = 0
-    embedding_scale: float = 1.0
+    embedding_scale: tuple[float, ...] = ()
 
     @property
     def strata(self) -> int:
@@ -154,6 +154,10 @@ class Preprocessing:
     @property
     def strings(self) -> list[Column]:
         return [column for column in self.columns if column.is_string]
+
+    @cached_property
+    def embedding_divisors(self) -> np.ndarray:
+        return np.array(self.embedding_scale or [1] * self.embedding_width, np.float32)
 
     @property
     def has_images(self) -> bool:

@@ -7,7 +7,7 @@ from onnx import TensorProto, compose
 from torch import Tensor, nn
 
 from torchsvm.data.schema import Column, Schema
-from torchsvm.data.strings.terms import HASHES, LETTER_RUNS, LETTERS, WORD, decoded
+from torchsvm.data.strings.terms import HASHES, LETTER_RUNS, LETTERS, UNKNOWN, WORD, decoded
 from torchsvm.export.builder import INNER, Builder
 from torchsvm.export.tracing import trace_backbone
 from torchsvm.model.fitted import Model
@@ -28,9 +28,14 @@ def read_terms(builder: Builder, schema: Schema, number: int) -> tuple[list[str]
         is_padding = builder.add("Equal", whole, [0])  # the hash of ""
         hashes = builder.add("Where", is_padding, [-1], builder.add("Mod", whole, [HASHES]))
         places = range(first, first := first + column.width)
-        known = {"keys_int64s": decoded(column)[0].tolist(), "values_int64s": list(places)}
-        found = builder.add("LabelEncoder", hashes, domain="ai.onnx.ml", default_int64=0, **known)
-        matrices.append(builder.add("Cast", found, to=number))
+        keys = decoded(column)[0].tolist()
+        known = {"keys_int64s": [-1, *keys], "values_int64s": [0, *places]}
+        other = places[-1] * (keys[-1] == UNKNOWN)
+        found = builder.add(
+            "LabelEncoder", hashes, domain="ai.onnx.ml", default_int64=other, **known
+        )
+        padded = builder.add("Pad", found, [0, 0, 0, 1])  # a matrix of no columns has no shape
+        matrices.append(builder.add("Cast", padded, to=number))
         preparations[terms] = _splitting(column)
     return matrices, preparations
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from torchsvm.data.schema import Kind, Schema
-from torchsvm.data.strings.terms import HASHES, decoded
+from torchsvm.data.strings.terms import UNKNOWN, decoded
 from torchsvm.model.fitted import Model
 from torchsvm.settings import Settings
 from torchsvm.tasks import restore_task
@@ -62,11 +62,15 @@ def _check_schema(schema: Schema) -> None:
     width = sum(column.width for column in schema.inputs) if schema.columns else schema.num_features
     for column in schema.counted:
         hashes, idf = decoded(column)
-        are_hashes = len(hashes) == len(idf) and 0 <= hashes.min() <= hashes.max() < HASHES
+        are_hashes = len(hashes) == len(idf) and 0 <= hashes.min() <= hashes.max() <= UNKNOWN
         require(f"column {column.name!r}", are_hashes and _are_finite(idf))
     require("schema", bool(schema.embedded) == bool(schema.embedding_width))
     strings = sum(column.width for column in schema.counted) + schema.embedding_width
-    require("schema", width + strings == schema.num_features and schema.embedding_scale > 0)
+    require("schema", width + strings == schema.num_features)
+    divisors = schema.embedding_divisors
+    require(
+        "embedding_scale", len(divisors) == schema.embedding_width and bool((divisors > 0).all())
+    )
     *_, fill, shift, scale = schema.recipe
     for values in (fill, shift, scale):
         require("schema", len(values) in (0, width) and _are_finite(values))

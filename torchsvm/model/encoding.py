@@ -7,7 +7,7 @@ from torchsvm.data.notation import Notation
 from torchsvm.data.options import ReadOptions
 from torchsvm.data.schema import Column, Schema
 from torchsvm.data.spelling import canonical
-from torchsvm.data.strings.terms import decoded
+from torchsvm.data.strings.terms import UNKNOWN, decoded
 
 
 class Encoding(nn.Module):
@@ -58,13 +58,18 @@ class StringEncoding(nn.Module):
     """
 
     idf: Tensor
+    is_unknown: Tensor
+    divisors: Tensor
 
     def __init__(self, schema: Schema, dtype: torch.dtype) -> None:
         super().__init__()
-        self.numbers, self.scale = Encoding(schema, dtype), schema.embedding_scale
+        self.numbers = Encoding(schema, dtype)
+        self.register_buffer("divisors", torch.tensor(schema.embedding_divisors))
         self.edges = len(schema.inputs), len(schema.inputs) + schema.embedding_width
         self.widths = [column.width for column in schema.counted]
         idf = [torch.tensor(decoded(column)[1]) for column in schema.counted]
+        flags = [torch.tensor(decoded(column)[0] == UNKNOWN) for column in schema.counted]
+        self.register_buffer("is_unknown", torch.cat([torch.tensor([False]), *flags]))
         self.register_buffer("idf", torch.cat([torch.zeros(1), *idf]))
 
     def forward(self, raw: Tensor) -> Tensor:
@@ -74,10 +79,11 @@ class StringEncoding(nn.Module):
             places = raw[:, second:].long()
             counts = self.idf.new_zeros(raw.shape[0], len(self.idf))
             counts = counts.scatter_add(1, places, torch.ones_like(places, dtype=torch.float32))
-            values = (counts.clamp_min(1).log() + counts.clamp_max(1)) * self.idf
+            damped = counts.clamp_min(1).log() + counts.clamp_max(1)
+            values = torch.where(self.is_unknown, counts.sqrt(), damped) * self.idf
             parts += map(nn.functional.normalize, values.split([1, *self.widths], 1)[1:])
         if second > first:
-            parts.append((raw[:, first:second] / self.scale).float())
+            parts.append(raw[:, first:second].float() / self.divisors)
         return torch.cat(parts, 1)
 
 

@@ -1,5 +1,6 @@
 """Kernels, feature maps, heads and losses as modules."""
 
+from torchsvm.nn.backbones import features_of
 from torchsvm.nn.features import NystromFeatures, RandomFourierFeatures
 from torchsvm.nn.head import SVMHead
 from torchsvm.nn.kernels import (
@@ -27,6 +28,7 @@ __all__ = [
     "SVMHead",
     "SigmoidKernel",
     "TrainerLoss",
+    "features_of",
     "find_head",
     "replace_head",
 ]

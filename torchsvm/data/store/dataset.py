@@ -67,7 +67,7 @@ class StoredDataset(Dataset):
         other = copy.copy(self)
         other._embedding = self.strings.checksums
         other._features = copy.copy(self._features)
-        other._features.embedding_scale = 1.0
+        other._features.divisors = np.ones(1, np.float32)
         return other
 
     def _stored(self, indices: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ class StringFeatures:
         if schema.embedded and embedder is None:
             raise DataError("These rows go through a pretrained network: use load_network.")
         self.schema, self.embedder = schema, embedder
-        self.embedding_scale = schema.embedding_scale
+        self.divisors = schema.embedding_divisors
         self.tf_idf = {column.name: TfIdf(column) for column in schema.counted}
 
     def of_cells(self, x: Matrix, cells: Cells) -> Matrix:
@@ -32,7 +32,7 @@ class StringFeatures:
     def joined(self, x: Matrix, counts: Sequence[sparse.csr_array], embedding: Any) -> Matrix:
         parts = [x, *(weigh(c) for weigh, c in zip(self.tf_idf.values(), counts, strict=True))]
         if embedding is not None:
-            parts.append(embedding / np.float32(self.embedding_scale))
+            parts.append(embedding / self.divisors)
         if len(parts := [part for part in parts if part.shape[1]]) == 1:
             return parts[0]
         if not counts:

@@ -97,16 +97,19 @@ class StoredStrings:
         texts = [c for c in schema.strings if c.name not in self._embedded]
         outputs = len(schema.classes) if len(schema.classes) > 2 else 1
         most = min(max(MOST_WEIGHTS // outputs, LEAST_TERMS), MOST_TERMS) // max(len(texts), 1)
-        fit = partial(self._with_terms, rows=rows, most=most)
+        fit = partial(
+            self._with_terms, rows=rows, most=most, finds_outliers=schema.task == "one_class"
+        )
         columns = tuple(fit(column) if column in texts else column for column in schema.columns)
         schema, total = replace(schema, columns=columns), variance * schema.num_features
         total += len(schema.counted)  # each has length 1, and rows hardly overlap
         if self.embedder is not None:
-            own = self._variance(np.arange(len(self.store)) if rows is None else rows)
-            # Beside other columns, it gets as much say in a distance as all of those together.
-            scale = (own / total) ** 0.5 if own and total else 1.0
-            schema = replace(schema, embedding_width=self.embedder.width, embedding_scale=scale)
-            total += own / scale**2
+            schema = replace(schema, embedding_width=self.embedder.width)
+        if self.embedder is not None and self.embedder.fingerprint is not None:
+            every = np.arange(len(self.store)) if rows is None else rows
+            sample = self.embedding(every[:: 1 + len(every) // VARIANCE_ROWS])
+            divisors, own = _evened(sample.std(0, dtype=np.float64), total)
+            schema, total = replace(schema, embedding_scale=tuple(divisors.tolist())), total + own
         width = sum(column.width for column in columns) + schema.embedding_width
         schema = replace(schema, num_features=width, is_sparse=bool(schema.counted))
         return schema, total / max(width, 1)
@@ -116,20 +119,29 @@ class StoredStrings:
         takes = self.embedder and self.embedder.takes
         return [c["name"] for c in self.store.notes["columns"] if c["kind"] == takes]
 
-    def _with_terms(self, column: Column, rows: np.ndarray | None, most: int) -> Column:
-        chosen = choose_terms(row_blocks(self.counts(column), rows), most)
+    def _with_terms(
+        self, column: Column, rows: np.ndarray | None, most: int, finds_outliers: bool
+    ) -> Column:
+        chosen = choose_terms(row_blocks(self.counts(column), rows), most, finds_outliers)
         if not chosen["terms"]:
             return Column(column.name, "ignored", note="no words")
         return replace(column, terms=chosen["terms"], idf=chosen["idf"])
-
-    def _variance(self, rows: np.ndarray) -> float:
-        if self.embedder is None or self.embedder.fingerprint is None:
-            return 0.0
-        sample = self.embedding(rows[:: 1 + len(rows) // VARIANCE_ROWS])
-        return float(sample.var(0, dtype=np.float64).sum())
 
     def _spans(self, name: str) -> Iterator[np.ndarray]:
         ends, start = self.store.strings[name].ends, 0
         while start < len(self.store):
             stop = max(int(ends.searchsorted(ends[start] + BLOCK_BYTES)) - 1, start + 1)
             yield np.arange(start, start := min(stop, len(self.store)))
+
+
+def _evened(deviations: np.ndarray, others: float) -> tuple[np.ndarray, float]:
+    """Divisors for an embedding's features, and their summed variance after that.
+
+    None keeps more than the median spread: a few of GPT-2's would drown the rest. Together they
+    get as much say in a distance as the `others`, if there are any.
+    """
+    if not deviations.any():
+        return np.ones(len(deviations)), 0.0
+    divisors = np.maximum(deviations / np.median(deviations[deviations > 0]), 1)
+    own = float(np.square(deviations / divisors).sum())
+    return (divisors * (own / others) ** 0.5, others) if others else (divisors, own)

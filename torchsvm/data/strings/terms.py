@@ -13,6 +13,7 @@ from torchsvm.data.preprocessing import Column
 
 # Stored models depend on everything from here to `_vectoriser`.
 HASHES = 1 << 24  # so many that a common term hardly ever shares its number with another
+UNKNOWN = HASHES  # stands for all other terms, with the length that they would have together
 LETTERS = "letters"  # the `unit` of a column whose cells are not made of words
 LETTER_RUNS = 2, 5
 # Thai, Lao, Burmese, Khmer, kana, Han and Hangul run words together, so each sign is a word.
@@ -60,18 +61,26 @@ def terms_by_hash(column: Column, texts: Iterable[str]) -> dict[int, str]:
     return {abs(murmurhash3_32(term)) % HASHES: term for text in texts for term in analyse(text)}
 
 
-def choose_terms(counts: Iterable[sparse.csr_array], most: int) -> dict[str, str]:
-    """`Column.terms` and `Column.idf` for those that are in the most of these rows."""
+def choose_terms(
+    counts: Iterable[sparse.csr_array], most: int, finds_outliers: bool
+) -> dict[str, str]:
+    """`Column.terms` and `Column.idf` for those that are in the most of these rows.
+
+    Without its unknown words, a strange text would look like the most ordinary one. So a model that
+    `finds_outliers` keeps rare terms, and gets `UNKNOWN` as its last.
+    """
     rows_with, rows = np.zeros(HASHES, np.int32), 0
     for block in counts:
         np.add.at(rows_with, block.indices, np.int32(1))
         rows += block.shape[0]
     # For each number of rows, the terms that are in at least so many.
     at_least = np.bincount(rows_with[rows_with > 0], minlength=3)[::-1].cumsum()[::-1]
-    fewest = 1 if at_least[1] <= FEW_TERMS or not at_least[2] else 2
+    fewest = 1 if finds_outliers or at_least[1] <= FEW_TERMS or not at_least[2] else 2
     kept = np.flatnonzero(rows_with >= max(fewest, int((at_least > most).sum()) - 1))
     kept = np.sort(kept[np.argsort(-rows_with[kept], kind="stable")[:most]])
     idf = np.log((1 + rows) / (1 + rows_with[kept])) + 1
+    if finds_outliers and len(kept):
+        kept, idf = np.r_[kept, UNKNOWN], np.r_[idf, np.log(1 + rows) + 1]
     packed = {"terms": kept.astype("<i4"), "idf": idf.astype("<f4")}
     return {name: b64encode(values.tobytes()).decode() for name, values in packed.items()}
 
@@ -93,7 +102,7 @@ class TfIdf:
 
     @cached_property
     def _table(self) -> np.ndarray:
-        table = np.zeros(HASHES, np.int32)
+        table = np.zeros(HASHES + 1, np.int32)
         table[self.hashes] = np.arange(1, len(self.hashes) + 1)
         return table
 
@@ -109,9 +118,14 @@ class TfIdf:
         from sklearn.utils.sparsefuncs_fast import inplace_csr_row_normalize_l2
 
         places = self._places(counts.indices)
+        unknown = counts.data * (places == 0) if self.hashes[-1] == UNKNOWN else None
         kept = np.flatnonzero(places)
         places, ends = places[kept] - 1, kept.searchsorted(counts.indptr).astype(np.int32)
         values = (np.log(counts.data[kept]) + 1) * self.idf[places]
         x = sparse.csr_array((values, places, ends), (counts.shape[0], len(self.idf)))
+        if unknown is not None:
+            sums = np.diff(np.r_[0, unknown.cumsum(dtype=float)][counts.indptr])
+            last = (np.sqrt(sums) * self.idf[-1]).astype(np.float32)[:, None]
+            x = sparse.hstack([x[:, :-1], sparse.csr_array(last)], format="csr")
         inplace_csr_row_normalize_l2(x)
         return x
