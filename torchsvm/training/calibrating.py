@@ -111,8 +111,8 @@ def _trials(
         data.total_weights,
     )
     size = min(solver.trial_rows, TRIAL_BYTES * len(data) // max(data.nbytes, 1))
-    x, y, weight = data.take(sample := stratified_sample(data, size, rng))
-    weight, own = np.ones(len(y)) if weight is None else weight, strata_of(y)
+    y = data.targets_of(sample := stratified_sample(data, size, rng))
+    weight, own = np.ones(len(y)) if data.weight is None else data.weight[sample], strata_of(y)
     if data.groups is None:
         fold_of = fold_numbers(np.where(weight > 0, own, strata), effort.folds, rng)
     else:
@@ -121,13 +121,14 @@ def _trials(
     held_counts = np.zeros(strata, int)
     for fold in np.unique(fold_of[fold_of >= 0]):
         kept = np.flatnonzero(fold_of != fold)
-        rows = standing_for(data, Batch(x[kept], y[kept], weight[kept]))
+        rows = standing_for(data, Batch(data.take(sample[kept]).x, y[kept], weight[kept]))
         trial = Model(model.task, solver.trial(rows))
         held = np.flatnonzero(fold_of == fold)
         size = min(CALIBRATION_SCORES // model.task.outputs, CALIBRATION_ROWS)
         picked = held[stratified_sample(ArrayDataset(held[:, None], own[held], strata), size, rng)]
         common = rows.x[:: 1 + len(rows) // ALIGNED_ROWS]
-        yield _aligned(trial, model, common, x[picked]), y[picked], weight[picked]
+        del rows  # before the next fold's are read
+        yield _aligned(trial, model, common, data.take(sample[picked]).x), y[picked], weight[picked]
         held_counts += np.bincount(own[picked], minlength=strata)
         typical = np.quantile(held_counts[totals > 0], 0.5, method="lower")
         if held_counts.sum() >= effort.rows and typical >= effort.stratum_rows:

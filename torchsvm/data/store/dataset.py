@@ -4,11 +4,14 @@ import copy
 from collections.abc import Callable
 
 import numpy as np
+from scipy import sparse
 
 from torchsvm.data.dataset import Batch, Dataset, Matrix
 from torchsvm.data.schema import Schema
 from torchsvm.data.strings.features import StringFeatures
 from torchsvm.data.strings.stored import StoredStrings
+
+PIECE_BYTES = 1 << 23  # of tf-idf rows, which take several times as much while they are made
 
 
 class StoredDataset(Dataset):
@@ -49,11 +52,10 @@ class StoredDataset(Dataset):
         return stored if self._decode is None else self._decode(stored)
 
     def take(self, indices: np.ndarray) -> Batch:
-        x = self._store.take(rows := self._stored(indices))
-        x = self._encode(x) if self._encode else x
-        if self._counts or self._embedding:
-            counts = [part.take_sparse(rows) for part in self._counts]
-            x = self._features.joined(x, counts, self._embedding and self._embedding(rows))
+        rows = self._stored(indices)
+        pieces = 1 + bool(self._counts) * len(rows) * self.nbytes // (len(self) * PIECE_BYTES)
+        parts = list(map(self._rows_at, np.array_split(rows, pieces))) if pieces > 1 else []
+        x = sparse.vstack(parts, format="csr") if parts else self._rows_at(rows)
         weight = None if self.weight is None else self.weight[indices]
         return Batch(x, self.targets_of(indices), weight)
 
@@ -69,6 +71,14 @@ class StoredDataset(Dataset):
         other._features = copy.copy(self._features)
         other._features.divisors = np.ones(1, np.float32)
         return other
+
+    def _rows_at(self, rows: np.ndarray) -> Matrix:
+        x = self._store.take(rows)
+        x = self._encode(x) if self._encode else x
+        if not (self._counts or self._embedding):
+            return x
+        counts = [part.take_sparse(rows) for part in self._counts]
+        return self._features.joined(x, counts, self._embedding and self._embedding(rows))
 
     def _stored(self, indices: np.ndarray) -> np.ndarray:
         return indices if self._rows is None else self._rows[indices]
