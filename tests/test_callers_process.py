@@ -1,5 +1,6 @@
 """A library call leaves the caller's process as it found it, and reads nothing around it."""
 
+import gc
 import logging
 import os
 import pickle
@@ -11,10 +12,11 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.utilities import rank_zero_only
-from problems import rings
+from problems import overlapping, rings
 
 import torchsvm
 from torchsvm import SVC
+from torchsvm.solvers import Solver
 from torchsvm.training.quiet import LOGGERS
 
 
@@ -88,3 +90,22 @@ def test_a_loaded_linear_model_says_where_its_support_vectors_are(tmp_path):
     np.testing.assert_array_equal(torchsvm.load(tmp_path).support_, svc.support_)
     with pytest.raises(AttributeError, match="training rows at support_"):
         _ = torchsvm.load(tmp_path).support_vectors_
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"n_components": 8}, {"n_components": 8, "batch_size": 32}]
+)
+def test_a_finished_fit_holds_no_memory_until_garbage_is_collected(options):
+    def solvers():
+        return sum(issubclass(type(thing), Solver) for thing in gc.get_objects())
+
+    x, y = overlapping(200)
+    torchsvm.SVC(**options).fit(x, y)
+    gc.collect()
+    gc.disable()
+    try:
+        before = solvers()
+        torchsvm.tune(x, y, C=[1, 2], gamma=[1], cv=2, **options)
+        assert solvers() == before
+    finally:
+        gc.enable()

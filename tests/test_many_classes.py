@@ -21,7 +21,7 @@ from torchsvm.functional import strategies
 from torchsvm.nn.coupling import couple
 from torchsvm.settings import Settings
 from torchsvm.solvers import Ranks, make_solver
-from torchsvm.solvers.exact import descent, small
+from torchsvm.solvers.exact import descent, small, solver, training_rows
 from torchsvm.solvers.exact import solver as exact
 from torchsvm.tasks.strategy_choice import choose_strategy
 
@@ -185,3 +185,25 @@ def test_dealt_stacks_resume_exactly_on_any_number_of_ranks(sizes, monkeypatch):
         for name in exact.ExactSolver.SAVED:
             torch.testing.assert_close(resumed[name], end[name], rtol=0, atol=0, equal_nan=True)
         assert size != 2 or resumed["steps"] == end["steps"]
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": "squared_hinge"}, {"kernel": "linear"}])
+def test_a_search_reads_one_gram_matrix_and_starts_warm(options, monkeypatch):
+    (x, y), fills = blobs([12] * 50, features=40, noise=2), []
+    fill = training_rows.fill_gram
+    monkeypatch.setattr(training_rows, "fill_gram", lambda *a: (fills.append(1), fill(*a))[1])
+    split = [(np.arange(400), np.arange(400, 600))]
+    grid = {"C": [0.01, 0.3, 3]} | ({} if "kernel" in options else {"gamma": [0.001, 0.01]})
+    result = torchsvm.tune(x, y, cv=split, tol=1e-3, **grid, **options)
+    assert len(fills) == 1 + len(grid.get("gamma", [None]))
+    monkeypatch.setattr(solver, "TABLED_WIDTH", 100)
+    for one in result.candidates_:
+        svc = SVC(C=one["C"], gamma=one["gamma"] or 1, tol=1e-3, **options).fit(x[:400], y[:400])
+        assert one["accuracy"] == pytest.approx(svc.score(x[400:], y[400:]), abs=0.011)
+
+
+def test_classes_that_share_a_tile_score_as_the_module_does():
+    x, y = blobs([40] * 60, features=80, noise=3)
+    model = SVC().fit(x, y).model_
+    expected = model.svm.column_scores(torch.from_numpy(x))
+    torch.testing.assert_close(model.scores(x), expected, atol=1e-4, rtol=0)

@@ -1,7 +1,7 @@
 """Labelled rows with random access, wherever they are kept."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -24,6 +24,13 @@ class Batch(NamedTuple):
     weight: np.ndarray | None = None
 
 
+class Memo:
+    """What the fits of a search hand on: a Gram matrix while it holds, and the memory for it."""
+
+    gram: Any = None
+    room: Any = None
+
+
 class Dataset(ABC):
     """Encoded rows. Every batch is a writable, C-contiguous copy unless stated otherwise."""
 
@@ -35,6 +42,7 @@ class Dataset(ABC):
     scratch: Path | None = None  # a folder with room for a copy of the rows
     weight: np.ndarray | None = None  # of each row
     groups: np.ndarray | None = None  # a number for each row; no hold-out may part equal ones
+    memo: Callable[[], Memo | None] | None = None  # a weak reference; finished fits linger
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -19,12 +19,20 @@ def indexed_tiles(kernel: nn.Module, x: Any, like: Tensor, memory: float) -> Til
     tiles = SparseRowTiles(kernel, x, like)
     if x.shape[0] ** 2 * like.element_size() > memory / 2:
         return tiles
-    gram, height = large_empty(x.shape[0], x.shape[0], like=like), 2 * LINES
-    for start in range(0, x.shape[0], height):
-        band = tiles.sparse.tile(x[start : start + height], x[start:])
+    gram = large_empty(x.shape[0], x.shape[0], like=like)
+    return GramTiles(kernel, fill_gram(gram, tiles.sparse, x))
+
+
+def fill_gram(gram: Tensor, tiles: Tiles, rows: Any) -> Tensor:
+    """With the kernel values among embedded rows. Only half of them are computed."""
+    height = 2 * LINES
+    for start in range(0, rows.shape[0], height):
+        band = tiles.tile(tiles.as_centres(rows[start : start + height]), rows[start:])
         gram[start : start + height, start:] = band
-        gram[start:, start : start + height] = band.T
-    return GramTiles(kernel, gram)
+        for first in range(height, band.shape[1], height):  # squares turn over within the cache
+            square = band[:, first : first + height]
+            gram[start + first : start + first + height, start : start + height] = square.T
+    return gram
 
 
 class SparseRowTiles(Tiles):

@@ -1,6 +1,7 @@
 """Fast scoring with an `SVM`, without autograd and in bounded memory."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from torchsvm.functional.kernels import typical_row
 from torchsvm.linalg import product, rows_like, times
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import SVM, KernelBasis
-from torchsvm.tiles.dense import Tiles, dense_tiles
+from torchsvm.tiles.dense import BAND, Tiles, dense_tiles
 from torchsvm.tiles.sparse import SparseTiles
 
 CHUNK_VALUES = 1 << 22  # of the rows or their scores: 16 MB, whatever the input's size
 LEAST_ROWS, MOST_SCORES = 256, 1 << 24  # fewer rows make slow products, but 64 MB is the limit
 SHORT_LINES = 128  # `index_add_` makes a call for each line, which many shorter ones do not repay
+SHARING_CLASSES, SHARING_WIDTH = 4, 64
 CLASS_COST = 1 << 13  # a turn of the loop over the classes, in kernel values
 
 
@@ -73,10 +75,13 @@ class Scorer:
         self.numbers = torch.arange(len(self.coef), device=self.coef.device)
         sizes = self.numbers.new_tensor(model.class_sizes)
         self.class_starts = sizes.cumsum(0) - sizes
-        first = 0
+        first, self.bands = 0, [[0, 0, 0, 0]]  # their classes and their centres, from and to
         for size, columns in zip(model.class_sizes, model.pair_columns, strict=True):
             rows = slice(first, first := first + size)
+            if first - self.bands[-1][2] > BAND and self.blocks:
+                self.bands.append([len(self.blocks), 0, rows.start, 0])
             self.blocks.append((columns, self.coef[rows].T.contiguous(), self.centres[rows]))
+            self.bands[-1][1::2] = len(self.blocks), first
 
     def is_current(self, model: SVM) -> bool:
         """False once the model has been trained further, moved or replaced."""
@@ -101,13 +106,27 @@ class Scorer:
         if values and (is_few or x.shape[0] == 1):
             return self._few_rows(self.tiles.tile(rows, self.centres))
         scores = self.bias.repeat(1, x.shape[0])
-        for columns, coef, centres in self.blocks:
-            terms = self.tiles.expand(coef, centres, rows)
+        for columns, terms in self._terms(rows):
             if x.shape[0] < SHORT_LINES < len(columns):
                 scores.index_copy_(0, columns, terms.add_(scores.index_select(0, columns)))
             else:
                 scores.index_add_(0, columns, terms)
         return scores.T
+
+    def _terms(self, rows: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each class's outputs, and its part of them. Small classes of wide rows share a tile,
+        since their own products would be too thin to run at full speed.
+        """
+        for first, stop, start, end in self.bands:
+            blocks = self.blocks[first:stop]
+            is_shared = len(blocks) >= SHARING_CLASSES and self.model.in_features >= SHARING_WIDTH
+            if not is_shared or (end - start) * rows.shape[0] > CHUNK_VALUES:
+                yield from ((own, self.tiles.expand(c, z, rows)) for own, c, z in blocks)
+                continue
+            tile = self.tiles.tile(self.centres[start:end], rows)
+            parts = tile.split([coef.shape[1] for _, coef, _ in blocks])
+            for (columns, coef, _), values in zip(blocks, parts, strict=True):
+                yield columns, coef @ values
 
     def _few_rows(self, tile: Tensor) -> Tensor:
         """Sums every class's support vectors in one call, where a loop would cost far more."""

@@ -49,4 +49,5 @@ def fit(
         return module
     with library_trainer(runner, progress) as trainer:
         trainer.fit(module, datamodule=data)
+    module.trainer = data.trainer = None  # type: ignore[assignment]
     return module

@@ -1,5 +1,6 @@
 """What a search trains and scores on: folds of all rows or, of huge data, a few cells each."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from torchsvm.data import ArrayDataset, Batch, Dataset
+from torchsvm.data.dataset import Memo
 from torchsvm.data.sampling import fold_numbers, group_folds
 from torchsvm.linalg import full_precision
 from torchsvm.model.fitted import Model
@@ -44,7 +46,7 @@ def make_folds(
 ) -> list[Callable[[], Fold]]:
     """Makers of the folds, since each holds a copy of its rows."""
     if isinstance(cv, Sequence):
-        fold = partial(_row_fold, task=task, device=device, calibrates=calibrates)
+        fold = partial(_row_fold, task=task, device=device, calibrates=calibrates, memo=Memo())
         return [partial(fold, data, *map(np.asarray, split)) for split in cv]
     plan = make_plan(settings, task, data)
     if plan.features == "local" and plan.task.nu is None:
@@ -71,22 +73,31 @@ def row_folds(
         fold_of = fold_numbers(data.strata_of(rows), count, rng)
     else:
         fold_of = group_folds(data.groups[rows], count, seed)
-    fold = partial(_row_fold, task=task, device=device, calibrates=calibrates)
+    fold = partial(_row_fold, task=task, device=device, calibrates=calibrates, memo=Memo())
     numbers = np.unique(fold_of[fold_of >= 0])
     return [partial(fold, data, rows[fold_of != k], rows[fold_of == k]) for k in numbers]
 
 
 def _row_fold(
-    data: Dataset, kept: np.ndarray, held: np.ndarray, task: Task, device: Device, calibrates: bool
+    data: Dataset,
+    kept: np.ndarray,
+    held: np.ndarray,
+    task: Task,
+    device: Device,
+    calibrates: bool,
+    memo: Memo,
 ) -> Fold:
     """Along C, a fit starts from the last one's coefficients and scores."""
     x, y, weight = data.take(kept)
     train, last, start = ArrayDataset(x, y, data.num_strata, weight), Settings(), None
     train.groups = None if data.groups is None else data.groups[kept]
+    train.memo, memo.gram = weakref.ref(memo), None
 
     def model(settings: Settings) -> Model:
         nonlocal last, start
-        start = start if last.gamma == settings.gamma and last.C < settings.C else None
+        if (last.kernel, last.gamma) != (settings.kernel, settings.gamma):
+            start = memo.gram = None
+        start = start if last.C < settings.C else None
         rows = SVMDataModule(train, task=task)
         module = fit(settings, rows, device, start=start, is_trial=True, calibrates=calibrates)
         last, start = settings, module.solver.warm_start()

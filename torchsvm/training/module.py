@@ -1,5 +1,6 @@
 """The LightningModule that every fit runs through."""
 
+import inspect
 import json
 import os
 import warnings
@@ -66,7 +67,8 @@ class SVMModule(LightningModule):
     def __init__(self, **settings: Any) -> None:
         super().__init__()
         self.settings, self.given = Settings(**settings), set(settings)
-        self.save_hyperparameters(self.settings.arguments())
+        # A frame that Lightning finds itself keeps all callers' variables in a reference cycle.
+        self.save_hyperparameters(self.settings.arguments(), frame=inspect.currentframe())
         self.automatic_optimization = False
         # The model's shape depends on the data. This carries its device and dtype until then.
         self.anchor = nn.Parameter(torch.zeros(1))

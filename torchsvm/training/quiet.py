@@ -98,3 +98,7 @@ def library_trainer(device: torch.device | str | None, progress: bool) -> Iterat
                 raise
             signal.signal(signal.SIGINT, on_interrupt)
             raise stop.__context__ from None
+    # These refer to each other, and would keep the rows and the solver until a full collection of
+    # garbage. In a search, that can be dozens of fits later.
+    for part in (trainer.fit_loop.epoch_loop, trainer.fit_loop, trainer.strategy, trainer):
+        vars(part).clear()

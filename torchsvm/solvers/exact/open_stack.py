@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchsvm.solvers.exact.descent import STEP_WORK, Controls, DualDescent
@@ -62,14 +63,23 @@ def places_of(stack: DualStack, slots: int) -> Tensor:
 
 
 def solve_small(
-    stack: DualStack, slots: int, rows: TrainingRows, tolerance: float, held_out: Tensor | None
+    stack: DualStack,
+    slots: int,
+    rows: TrainingRows,
+    tolerance: float,
+    held_out: Tensor | None,
+    start: Solution | None = None,
 ) -> tuple[Part, Tensor]:
     """The solution of a stack of small problems, and the problems that need more work.
 
     The rows that are `held_out` join late, so that their scores until then are unseen ones.
     """
     numbers, unseen = stack.rows, None
-    problems = SmallProblems.of(Duals.of(stack, stack.target, stack.target), rows, numbers)
+    coef = scores = torch.zeros_like(stack.target)
+    if start is not None and held_out is None:
+        places = places_of(stack, slots)
+        coef, scores = start.coef.take(places) * stack.is_real, start.scores.take(places)
+    problems = SmallProblems.of(Duals.of(stack, coef, scores), rows, numbers)
     if held_out is not None:
         is_late = held_out.take(numbers)
         bias, _ = problems.settle(HELD_OUT_TOLERANCE * tolerance, is_late)

@@ -13,12 +13,14 @@ from torch import Tensor
 from torchsvm.solvers.exact.problems import Duals
 from torchsvm.solvers.exact.training_rows import TrainingRows
 from torchsvm.tiles.dense import DotTiles, RBFTiles, Tiles
+from torchsvm.tiles.indexed import GramTiles
 
 MANY_PROBLEMS = 1000  # fewer can each afford a descent, and leave-one-out scores
 ROUNDS_PER_ROW, MOST_ROUNDS = 4, 400  # a problem that needs more is one for preconditioned steps
 REGATHER_AT = 0.6  # of the problems; dropping fewer would not repay copying the rest
 LINE_VALUES = 1 << 14  # in a problem's rows; with more, reading them for each line is the slower
 WIDE_ROWS, OTHER_ROWS = 256, 64  # a whole Gram matrix of more would outweigh the rows' own memory
+TABLED_ROWS = 1024  # where lines are looked up; more would take over `MOST_ROUNDS`
 SMALL_TOLERANCE = 0.5  # of the tolerance. That is a typical violation, but here the worst counts
 BARRED = -1e30  # the priority of a move that a bound forbids
 
@@ -27,6 +29,8 @@ def most_rows(tiles: Tiles, width: int) -> int:
     """The size of the largest problem that is solved sooner this way."""
     if not tiles.traits.is_definite:  # only `DualDescent` notices local optima
         return 0
+    if isinstance(tiles, GramTiles):
+        return TABLED_ROWS
     return max(WIDE_ROWS, LINE_VALUES // width) if _has_quick_lines(tiles) else OTHER_ROWS
 
 
@@ -36,7 +40,7 @@ def _has_quick_lines(tiles: Tiles) -> bool:
 
 
 class SmallProblems:
-    """Problems with a bias and one output, from zero. Tensors are ``(problems, rows)``.
+    """Problems with a bias and one output. Tensors are ``(problems, rows)``.
 
     Args:
         rows: ``(problems, rows, width)`` embedded rows.
@@ -50,12 +54,15 @@ class SmallProblems:
     def __init__(self, duals: Duals, tiles: Tiles, rows: Tensor, diagonal: Tensor) -> None:
         self.duals, self.tiles, self.rows, self.gram = duals, tiles, rows, None
         # A Gram matrix that is smaller than its rows costs less than the lines that it saves.
-        if rows.shape[1] <= rows.shape[2] or not _has_quick_lines(tiles):
+        is_tabled = isinstance(tiles, GramTiles)
+        if not is_tabled and (rows.shape[1] <= rows.shape[2] or not _has_quick_lines(tiles)):
             self.gram = tiles.tile(tiles.as_centres(rows), rows).flatten(0, 1)
         self.ridge = None if duals.ridge is None else duals.ridge[:, 0]
         self.diagonal = diagonal if self.ridge is None else diagonal + self.ridge
-        self.slope = duals.target[:, 0].clone()
-        self.room = torch.stack([duals.upper[:, 0], -duals.lower[:, 0]])
+        slope = duals.target - duals.scores
+        self.slope = (slope if duals.ridge is None else slope - duals.ridge * duals.coef)[:, 0]
+        self.room = torch.stack([duals.upper - duals.coef, duals.coef - duals.lower])[:, :, 0]
+        self.room.clamp_min_(0)
 
     @classmethod
     def of(cls, duals: Duals, rows: TrainingRows, numbers: Tensor) -> Self:
@@ -132,7 +139,16 @@ class SmallProblems:
         """Of each of these problems' Gram matrices, with the ridge on its diagonal."""
         size = self.slope.shape[1]
         places = problems * size + position[:, 0]
-        if self.gram is None:
+        if isinstance(self.tiles, GramTiles):
+            table = self.tiles.gram
+            starts = self.rows.take(places) * table.shape[1]
+            # Several times faster than `take`.
+            line = (
+                table.reshape(1, -1)
+                .expand(len(starts), -1)
+                .gather(1, rows[..., 0] + starts[:, None])
+            )
+        elif self.gram is None:
             centres = self.rows.flatten(0, 1).index_select(0, places)[:, None]
             line = self.tiles.tile(self.tiles.as_centres(centres), rows)[:, 0]
         else:

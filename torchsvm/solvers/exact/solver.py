@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchsvm.data import ArrayDataset, Dataset
+from torchsvm.data.dataset import Memo
 from torchsvm.linalg import rows_like, tensor_like
 from torchsvm.nn.kernels import traits_of
 from torchsvm.nn.svm import SVM, KernelBasis, as_centres
@@ -34,6 +35,8 @@ from torchsvm.tasks.task import StackLimits
 
 STACK_VALUES = {"cpu": 1 << 23, "gpu": 1 << 28}  # row values in one stack: 32 MB or 1 GB
 LEAST_ROW_VALUES = 32  # a row's solver state weighs about as much as this many
+TABLED_WIDTH = 32  # a kernel value of fewer features is computed as soon as it is looked up
+TABLED_STACK_ROWS = 1 << 19  # with fewer, a round's calls outweigh its work
 MAX_STACKED_ROWS = 4096  # on a CPU, a larger problem fills the cores by itself
 PADDING = 1.1  # allowed for when stacks are cut to one for each process, so that none is left over
 # Kernel values, a tenth of a second's. Processes wait for each other after each step, and single
@@ -86,10 +89,13 @@ class ExactSolver(Solver):
         weight = weight if self.weight is None else weight * tensor_like(self.weight, weight)
         self.copies = Copies(self.x, targets, weight) if plan.merges_copies else None
         weight = weight if self.copies is None else self.copies.weight
-        self.rows = TrainingRows(plan, self.kernel, self.x, self.like)
+        self.rows = self.plain_rows = TrainingRows(plan, self.kernel, self.x, self.like)
         shuffled = np.random.default_rng(settings.seed).permutation(len(data))
         order = torch.from_numpy(shuffled).to(device)
         self.spare_bytes = needs.spare_bytes(data, self.task, settings.memory_mb)
+        if self._wants_gram(data):
+            self.rows = self.rows.tabulated(self.strata, (data.memo and data.memo()) or Memo())
+            self.spare_bytes -= len(data) ** 2 * self.like.element_size()
         self.rows.limit_tiles(self.spare_bytes)
         self._start(order[weight[order] > 0], settings.C * weight, settings.tol, start)
         steps = len(self.stacks)
@@ -131,6 +137,8 @@ class ExactSolver(Solver):
         if own is not None and (self._held != held or self.open is None):
             self._open_stack()
         self.done, self.converged = self._status()
+        if self.done:  # a Trainer keeps its module alive until the garbage collector comes
+            self.rows = self.plain_rows
 
     def machine(self) -> Machine:
         coef, bias = self._coefficients()
@@ -145,7 +153,7 @@ class ExactSolver(Solver):
         basis = KernelBasis(kernel, as_centres(vectors, coef))
         svm = self.task.machine(self.x.shape[1], basis, coef, bias.to(coef, copy=True), sizes)
         if traits_of(self.kernel).form == "linear":
-            return Machine(svm.collapsed(self.rows.exact[0].origin.to(coef)), support, svm)
+            return Machine(svm.collapsed(self.plain_rows.exact[0].origin.to(coef)), support, svm)
         return Machine(svm, support)
 
     def unseen_scores(self) -> Tensor:
@@ -211,7 +219,9 @@ class ExactSolver(Solver):
         self.coef = self.like.new_zeros(len(self.y), task.slots)
         self.scores, self.bias = torch.zeros_like(self.coef), self.like.new_zeros(task.outputs)
         self.unseen = torch.full_like(self.coef, torch.nan)
+        self.is_warm = False
         if start is not None and start["coef"].dtype == self.like.dtype:
+            self.is_warm = True
             for name, values in start.items():
                 getattr(self, name).copy_(values)
         self.steps = self.finished = self.unsettled = 0
@@ -221,6 +231,19 @@ class ExactSolver(Solver):
         self._cut_stacks(self._limits())
         self._deal(range(len(self.stacks)), {})
 
+    def _wants_gram(self, data: Dataset) -> bool:
+        """Each of many pairs would compute its two classes' own kernel values again."""
+        is_wide = not data.is_sparse and data.num_features >= TABLED_WIDTH
+        fits = len(data) ** 2 * self.like.element_size() <= self.spare_bytes / 2
+        return (
+            self._has_small_problems and is_wide and fits and traits_of(self.kernel).form != "table"
+        )
+
+    @property
+    def _has_small_problems(self) -> bool:
+        task = self.task
+        return task.problems > small.MANY_PROBLEMS and self.plan.may_centre and task.nu is None
+
     def _widest_limits(self) -> StackLimits:
         on_cpu = self.like.is_cpu
         rows = STACK_VALUES["cpu" if on_cpu else "gpu"] // max(self.rows.width, LEAST_ROW_VALUES)
@@ -229,9 +252,12 @@ class ExactSolver(Solver):
     def _limits(self) -> StackLimits:
         """Stacks that fit the memory, and that give each process a like share."""
         (rows, problem_rows, small_rows), task = self._widest_limits(), self.task
-        if task.problems > small.MANY_PROBLEMS and self.plan.may_centre and task.nu is None:
+        if self._has_small_problems:
             small_rows = small.most_rows(self.rows.fastest[0], self.rows.width)
-        row_bytes = needs.stacked_row_bytes(self.rows.width, self.like.element_size())
+        width = self.rows.width if self.rows is self.plain_rows else 1
+        if self.rows is not self.plain_rows and self.like.is_cpu:
+            rows = TABLED_STACK_ROWS
+        row_bytes = needs.stacked_row_bytes(width, self.like.element_size())
         rows = max(1, min(rows, int(self.spare_bytes / row_bytes)))
         if self.ranks.size > 1:
             share = PADDING * len(self.order) * task.slots / self.ranks.size
@@ -268,7 +294,7 @@ class ExactSolver(Solver):
         if self.open is None:
             held_out = self.joins_late if self.plan.is_calibrated else None
             options = self.task.slots, self.rows, self.tolerance, held_out
-            part, left = solve_small(self.stack, *options)
+            part, left = solve_small(self.stack, *options, self._solved if self.is_warm else None)
             if len(left):
                 self.begun[self._held] = {"problems": left}
             return News(part, is_finished=not len(left))

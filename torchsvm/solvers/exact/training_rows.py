@@ -1,22 +1,26 @@
 """The training rows in the forms that the dual solver computes with."""
 
+import copy
+import math
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchsvm.linalg import tensor_like
+from torchsvm.data.dataset import Memo
+from torchsvm.linalg import large_empty, tensor_like
 from torchsvm.nn.kernels import traits_of
 from torchsvm.solvers.exact.pass_kernel import PassKernel
 from torchsvm.solvers.plan import Plan
 from torchsvm.tiles.dense import LONE_WORK, LinearTiles, Tiles, dense_tiles
 from torchsvm.tiles.eight_bit import byte_tiles
-from torchsvm.tiles.indexed import GramTiles, indexed_tiles
+from torchsvm.tiles.indexed import GramTiles, fill_gram, indexed_tiles
 from torchsvm.tiles.origin import mean_without_outliers
 
 ROUNDING_WORK = 1 << 31  # multiply-adds in the smallest Gram matrix that repays rounding
 ROUNDING_TOLERANCE = 0.03  # under this, rounding would nearly always show
+FOLD_SLACK = 1.02  # the next fold may have a few more rows
 TILE_SHARE = 1 / 8  # of the spare memory; a few tiles are alive at a time, beside a stack
 LEAST_TILE = 1 << 17  # values; a smaller one would cost more to call than to compute
 
@@ -51,10 +55,29 @@ class TrainingRows:
             return indexed_tiles(self.kernel, self.x, self.like, self.memory), numbers
         return self._dense_tiles, self._dense_tiles.embed(self.x)
 
+    def tabulated(self, strata: Tensor, memo: Memo) -> "TrainingRows":
+        """A copy that reads the whole Gram matrix, which `memo` has or gets.
+
+        Each stratum's rows lie together in it, so that a pair's line is two short stretches.
+        """
+        order, size, like = strata.argsort(stable=True), len(strata), self.like
+        if memo.room is None or memo.room.dtype != like.dtype or len(memo.room) < size**2:
+            memo.room = memo.gram = None  # so that two never live at once
+            memo.room = large_empty(math.ceil(size * FOLD_SLACK) ** 2, like=like)
+        if memo.gram is None:
+            tiles, embedded = self.exact
+            memo.gram = fill_gram(memo.room[: size**2].view(size, size), tiles, embedded[order])
+        other = copy.copy(self)
+        other.fastest = other.exact = GramTiles(self.kernel, memo.gram), order.argsort()[:, None]
+        other.is_rounded = False
+        return other
+
     @cached_property
     def diagonal(self) -> Tensor:
         """Each row's kernel value with itself."""
         tiles, rows = self.exact
+        if isinstance(tiles, GramTiles):
+            return tiles.gram.diagonal()[rows[:, 0]]
         every = torch.arange(len(rows), device=rows.device)
         return PassKernel(tiles, rows[None]).diagonal(every[None])[0]
 
