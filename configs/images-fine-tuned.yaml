@@ -10,7 +10,7 @@ network:
     - class_path: torchvision.transforms.v2.RandomHorizontalFlip
   optimizer:
     class_path: torch.optim.AdamW
-    init_args: {lr: 0.0003}
+    init_args: {lr: 0.00005}
   lr_scheduler:
     class_path: torch.optim.lr_scheduler.CosineAnnealingLR
     init_args: {T_max: 3}

@@ -181,6 +181,19 @@ def test_fine_tuning_starts_from_the_solvers_fit(command, prepare, name, device)
     )
 
 
+def test_fine_tuning_keeps_the_batch_statistics(command, prepare):
+    fit = prepare("vit")
+    import transformers
+
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    transformers.ResNetModel(config).save_pretrained("network")
+    command(f"{fit} --network.frozen false --trainer.max_steps 2")
+    (folder,) = Path("run").glob("pretrained-*")
+    before, after = (dict(load_pretrained(str(f)).named_buffers()) for f in ("network", folder))
+    assert before
+    torch.testing.assert_close(after, before)
+
+
 class Counting(torch.nn.Module):
     calls = 0
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -57,6 +57,14 @@ class Pretrained(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def train(self, mode: bool = True) -> Self:
+        """Batch normalisation keeps its statistics. New ones would change every feature at once."""
+        super().train(mode)
+        for layer in self.modules():
+            if getattr(layer, "track_running_stats", False):
+                layer.training = False
+        return self
 
     def examples(self) -> Inputs:
         """Two rows of input."""
