@@ -46,8 +46,10 @@ def full_precision(device: torch.device) -> Iterator[None]:
                 flags.fp32_precision = "ieee"
             yield
         finally:
-            if before == "tf32":
-                flags.fp32_precision = before
+            if before == "tf32":  # if it was inherited, it must go on following its parent
+                flags.fp32_precision = "none"
+                if flags.fp32_precision != before:
+                    flags.fp32_precision = before
 
 
 def keep_tiles_in_the_heap() -> None:

@@ -17,6 +17,7 @@ COMMANDS = {
     "predict": "write a trained model's predictions for files, as CSV",
     "export": "write a trained model as ONNX, or in LIBSVM's format",
 }
+FULL_CARD = "Lower model.memory_mb or network.batch_size, free the GPU, or use the CPU."
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -46,6 +47,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
             sys.exit(130)
         except (ValueError, OSError, ImportError, MemoryError) as error:
             say(f"torchsvm {command}: error: {error}")
+            sys.exit(1)
+        except RuntimeError as error:
+            if type(error).__name__ != "OutOfMemoryError":  # torch's, which is not imported here
+                raise
+            say(f"torchsvm {command}: error: {'.'.join(str(error).split('.')[:3])}. {FULL_CARD}")
             sys.exit(1)
 
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from torchsvm.data import Dataset, Schema
+from torchsvm.devices import Device
 from torchsvm.settings import Settings
 from torchsvm.tasks import OneClass
 from torchsvm.training.datamodule import task_of_schema
-from torchsvm.training.fitting import Device
 from torchsvm.training.search import is_clearly_better
 
 KERNEL_OPTIONS = ("gamma", "degree", "coef0", "n_components")  # to set one is to ask for a kernel

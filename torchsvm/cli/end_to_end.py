@@ -15,6 +15,7 @@ from torchsvm.cli.config import NetworkSettings
 from torchsvm.cli.sources import Sources
 from torchsvm.data import Dataset
 from torchsvm.data.store.dataset import StoredDataset
+from torchsvm.devices import Device
 from torchsvm.functional.smooth_hinge import SMOOTH_MARGIN
 from torchsvm.linalg import dense_like
 from torchsvm.nn.backbones import extract
@@ -25,7 +26,7 @@ from torchsvm.nn.loss import HingeLoss
 from torchsvm.pretrained import Pretrained
 from torchsvm.settings import Settings
 from torchsvm.training.datamodule import SVMDataModule
-from torchsvm.training.fitting import Device, fit
+from torchsvm.training.fitting import fit
 from torchsvm.training.network import NetworkModule
 
 # With their default sizes. Landmarks are whitened again and again, so they are fewer.

@@ -8,9 +8,9 @@ from torchsvm.cli.judging import Judge
 from torchsvm.cli.run_folder import RunFolder
 from torchsvm.data import Dataset
 from torchsvm.data.store.dataset import StoredDataset
+from torchsvm.devices import Device
 from torchsvm.settings import Settings
 from torchsvm.tasks.tally import figure
-from torchsvm.training.fitting import Device
 
 
 class Findings:

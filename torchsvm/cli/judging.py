@@ -12,12 +12,13 @@ from torchsvm.cli import sources
 from torchsvm.cli.config import DataSettings
 from torchsvm.data import Dataset
 from torchsvm.data.collect import split_batch
+from torchsvm.devices import Device
 from torchsvm.model.fitted import Model
 from torchsvm.runs import through
 from torchsvm.settings import Settings
 from torchsvm.tasks.tally import Tally
 from torchsvm.training.datamodule import SVMDataModule
-from torchsvm.training.fitting import Device, fit
+from torchsvm.training.fitting import fit
 
 SAMPLED_ROWS = 2000  # enough to tell a model from a guess, and quick to score
 

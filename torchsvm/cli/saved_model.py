@@ -48,8 +48,9 @@ def open_run(options: argparse.Namespace, labels: bool) -> tuple["Model", Iterat
         (read_for_libsvm_rows(path), None) if is_libsvm_file(path) else open_model(path)
     )
     try:
-        for module in filter(None, (model.svm, backbone)):
-            module.to(options.device)
+        model.to(options.device)
+        if backbone is not None:
+            backbone.to(options.device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use the device {options.device!r}: {error}") from None
     reading = {k: v for k, v in vars(options).items() if k in FILE_OPTIONS and v is not None}

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from torchsvm.data import ArrayDataset, Dataset
+from torchsvm.devices import solver_device
 from torchsvm.linalg import scipy_rows
 from torchsvm.model import pickles
 from torchsvm.model.fitted import Model
@@ -64,8 +65,15 @@ class Estimator(BaseEstimator):
         how |= {"progress": bool(self.verbose), "calibrates": self.CALIBRATES}
         module = fit(self.settings(task), SVMDataModule(data, task=task), device, **how)
         return self._adopt(
-            module.model, memory_of(module) if hasattr(self, "partial_fit") else None
+            module.model.to(device), memory_of(module) if hasattr(self, "partial_fit") else None
         )
+
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. A new ``device`` also moves a fitted model."""
+        super().set_params(**params)
+        if "device" in params and self.__sklearn_is_fitted__():
+            self._model.to(self.device or "cpu")
+        return self
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model for `torchsvm.load`, in place of any model in that folder."""
@@ -110,7 +118,7 @@ class Estimator(BaseEstimator):
         self, X: Any, y: Any, weight: Any, task: Task | None = None, reset: bool = True
     ) -> tuple[Dataset, Task]:
         """Checked rows with encoded targets, and their task."""
-        self._had_sparse_rows = sparse.issparse(X := _host(X))
+        self._had_sparse_rows = sparse.issparse(X := to_numpy(X))
         if isinstance(X, torch.utils.data.DataLoader | torch.utils.data.IterableDataset):
             from torchsvm.data.collect import collect
 
@@ -121,7 +129,7 @@ class Estimator(BaseEstimator):
             self.__dict__.pop("feature_names_in_", None)
             return data, task
         names = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
-        X, y = self._checked(X, _host(y), reset)
+        X, y = self._checked(X, to_numpy(y), reset)
         task = task or self._task_of(y).named(names)
         if (encoded := task.encode(y)).ndim == 1 and (encoded < 0).any():
             unknown = np.unique(y[encoded < 0]).tolist()
@@ -199,7 +207,10 @@ class Estimator(BaseEstimator):
             return self.fit_rows(data, task, device, feed="one pass")
         if self._memory is None:  # starting afresh would silently throw the model away
             raise ValueError("partial_fit cannot go on from a loaded or converted model")
-        return self._adopt(*learn_more(settings, self._model, self._memory, data, device))
+        device = self._model.svm.coef.device  # it learns where it is, wherever the rows are
+        known = self._model.to(solver_device(device))
+        model, memory = learn_more(settings, known, self._memory, data, solver_device(device))
+        return self._adopt(model.to(device), memory)
 
     def _adopt(self, model: Model, memory: dict[str, Any] | None) -> Self:
         self._model, self._memory = model, memory
@@ -247,7 +258,7 @@ class Estimator(BaseEstimator):
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         if self._model.schema is not None:
-            return self._model.schema.encode(_host(X))
+            return self._model.schema.encode(to_numpy(X))
         # scikit-learn's checks take longer than scoring a row, so plainly good arrays skip them.
         is_plain = (
             type(X) is np.ndarray and X.dtype in FLOATS and X.shape[1:] == (self.n_features_in_,)
@@ -259,7 +270,7 @@ class Estimator(BaseEstimator):
             and not hasattr(self, "feature_names_in_")
         ):
             return X
-        X = validate_data(self, _host(X), reset=False, **_row_checks(X))
+        X = validate_data(self, to_numpy(X), reset=False, **_row_checks(X))
         return _canonical(X) if sparse.issparse(X) else X
 
 
@@ -275,7 +286,7 @@ def _row_checks(X: Any) -> dict[str, Any]:
 def _checked_weights(weight: Any, rows: int) -> np.ndarray | None:
     if weight is None:
         return None
-    weight = check_array(_host(weight), ensure_2d=False, input_name="sample_weight")
+    weight = check_array(to_numpy(weight), ensure_2d=False, input_name="sample_weight")
     if weight.shape != (rows,):
         raise ValueError(f"sample_weight has shape {weight.shape}, expected {(rows,)}")
     if count := np.count_nonzero(weight < 0):
@@ -284,7 +295,7 @@ def _checked_weights(weight: Any, rows: int) -> np.ndarray | None:
     return weight.clip(0)
 
 
-def _host(values: Any) -> Any:
+def to_numpy(values: Any) -> Any:
     """Tensors as arrays; anything else as it is."""
     if not isinstance(values, Tensor):
         return values

@@ -7,7 +7,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 
-from torchsvm.estimators.base import Estimator, as_array
+from torchsvm.estimators.base import Estimator, as_array, to_numpy
 from torchsvm.model.fitted import Model
 from torchsvm.tasks import Classification, Multilabel, Task
 
@@ -21,6 +21,9 @@ class Classifier(ClassifierMixin, Estimator):
         rows = self._rows(X)
         predicted = self._model.predict(rows).cpu().numpy()
         return predicted if predicted.ndim == 2 else self.classes_[predicted]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        return super().score(X, to_numpy(y), to_numpy(sample_weight))
 
     def decision_function(self, X: Any) -> np.ndarray:
         """A score for each class or label; for two classes one, positive for ``classes_[1]``."""

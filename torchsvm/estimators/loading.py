@@ -38,7 +38,7 @@ def load(
         if is_libsvm_file(path := Path(folder))
         else load_model(path, kernel)
     )
-    model.svm.to(device)
+    model.to(device)
     changes = {} if kernel is None else {"kernel": kernel}
     return estimator_class(model).from_model(model, device=device, **changes)
 

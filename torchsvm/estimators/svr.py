@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
-from torchsvm.estimators.base import Estimator
+from torchsvm.estimators.base import Estimator, to_numpy
 from torchsvm.estimators.kernel_base import KernelEstimator
 from torchsvm.tasks import Regression, Task
 
@@ -23,6 +23,9 @@ class Regressor(RegressorMixin, Estimator):
 
     C: float = 1.0
     scale_target: bool = False
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        return super().score(X, to_numpy(y), to_numpy(sample_weight))
 
     def predict(self, X: Any) -> np.ndarray:
         return self._answers(X)

@@ -11,7 +11,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.multiclass import type_of_target
 
 from torchsvm.data import ArrayDataset
-from torchsvm.estimators.base import Estimator
+from torchsvm.estimators.base import Estimator, to_numpy
 from torchsvm.estimators.scoring import scoring_by
 from torchsvm.estimators.svc import SVC
 from torchsvm.estimators.svr import SVR
@@ -67,21 +67,21 @@ def tune(
         options: Other arguments of the estimator.
     """
     if estimator is None:
-        is_continuous = y is not None and type_of_target(_plain(y)).startswith("continuous")
+        is_continuous = y is not None and type_of_target(to_numpy(y)).startswith("continuous")
         estimator = SVR(scale_target=True) if is_continuous else SVC()
     model: Any = clone(estimator).set_params(**options)
     data, task = model.training_rows(X, y, sample_weight)
     assert isinstance(data, ArrayDataset)
     if isinstance(task, OneClass):
-        _, codes, counts = np.unique(_plain(y), return_inverse=True, return_counts=True)
+        _, codes, counts = np.unique(to_numpy(y), return_inverse=True, return_counts=True)
         data.y, task = (codes.reshape(len(data), 1) != counts.argmax()).astype(int), OneClass([0])
     if groups is not None:
-        if np.shape(groups := _plain(groups)) != (len(data),):
+        if np.shape(groups := to_numpy(groups)) != (len(data),):
             raise ValueError(f"groups has shape {np.shape(groups)}, expected {(len(data),)}")
         data.groups = np.unique(groups, return_inverse=True)[1]
     if not isinstance(cv, Integral):
         splitter = check_cv(cv, classifier=is_classifier(model))
-        cv = list(splitter.split(data.x, data.y if y is None else _plain(y), groups))
+        cv = list(splitter.split(data.x, data.y if y is None else to_numpy(y), groups))
     C, gamma = (None if values is None else np.atleast_1d(values).tolist() for values in (C, gamma))
     best, candidates = search(
         model.settings(task),
@@ -96,7 +96,3 @@ def tune(
     )
     model.set_params(**best.params).fit_rows(data, task, model._device_for(X))
     return SearchResult(model, best.params, best.score, [one.summary() for one in candidates])
-
-
-def _plain(values: Any) -> Any:
-    return values.numpy(force=True) if hasattr(values, "numpy") else values

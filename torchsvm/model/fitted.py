@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from torchsvm.data.schema import Schema
+from torchsvm.devices import Device, solver_device
 from torchsvm.linalg import chunks, full_precision
 from torchsvm.nn.calibration import Calibration
+from torchsvm.nn.local import LocalSVM
 from torchsvm.nn.svm import SVM
 from torchsvm.strata import strata_of
 from torchsvm.tasks import Task
@@ -66,6 +68,17 @@ class Model:
     is_sparse: bool = False
     about: About = field(default_factory=About)
     _scorer: Scorer | None = field(default=None, init=False, repr=False)
+
+    def to(self, device: Device) -> "Model":
+        """Move it. On Apple's GPUs, one that needs float64 or sparse tensors stays on the CPU."""
+        tensors = *self.svm.parameters(), *self.svm.buffers()
+        is_plain = not any(x.dtype == torch.float64 or x.is_sparse for x in tensors)
+        is_plain &= not (
+            isinstance(self.svm, LocalSVM) or (self.svm.units and self.svm.units.are_far)
+        )
+        if device is not None:
+            self.svm.to(device if is_plain else solver_device(device))
+        return self
 
     def scores(self, x: Any) -> Tensor:
         """``(rows, outputs)``: pair scores for one-vs-one, else the solver's own."""

@@ -1,10 +1,12 @@
 """What a pickled estimator holds in place of its model: plain values and bytes."""
 
+import copy
 import io
 from typing import Any
 
 import torch
 
+from torchsvm import devices
 from torchsvm.model.fitted import Model
 from torchsvm.model.packing import pack, unpack
 
@@ -18,11 +20,12 @@ def store(model: Model, memory: dict[str, Any] | None) -> dict[str, Any]:
     buffer = io.BytesIO()
     torch.save([tensors, memory], buffer)
     is_custom = "custom" in (descriptions[0]["kernel"] or {})
+    kernel = getattr(model.svm.basis, "kernel", None)
     return {
         "version": VERSION,
         "descriptions": descriptions,
         "tensors": buffer.getvalue(),
-        "kernel": getattr(model.svm.basis, "kernel", None) if is_custom else None,
+        "kernel": copy.deepcopy(kernel).cpu() if is_custom and kernel is not None else None,
         "device": str(model.svm.coef.device),
     }
 
@@ -36,7 +39,6 @@ def restore(stored: dict[str, Any]) -> tuple[Model, dict[str, Any] | None]:
     parts = zip(stored["descriptions"], tensors, strict=True)
     model, *expansion = (unpack(*part, stored["kernel"]) for part in parts)
     model.expansion = expansion[0].svm if expansion else None
-    device = torch.device(stored["device"])
-    if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
-        model.svm.to(device)
+    if devices.is_present(device := torch.device(stored["device"])):
+        model.to(device)
     return model, memory

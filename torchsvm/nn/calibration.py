@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchsvm.devices import in_float64
 from torchsvm.functional.strategies import own_leads
 from torchsvm.nn.coupling import couple, couple_as_libsvm
 from torchsvm.nn.logistic import fit_classes, fit_pairs
@@ -159,7 +160,7 @@ class Calibration(nn.Module):
 
 
 def _array(values: Tensor) -> np.ndarray:
-    return values.double().numpy(force=True)
+    return in_float64(values).numpy(force=True)
 
 
 def _usable(

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from torchsvm.devices import in_float64
 from torchsvm.nn.kernels import Device, Gamma, GammaKernel, RBFKernel, traits_of
 from torchsvm.nn.moments import RunningMoments, discount_drift
 from torchsvm.precision import at_least_float32, without_autocast
@@ -214,7 +215,7 @@ class NystromFeatures(FeatureMap):
             generator = _generator(seed)
             landmarks = torch.randn(out_features, in_features, generator=generator, device="cpu")
         elif isinstance(self.kernel, GammaKernel):
-            self.kernel.adapt(in_features, landmarks.double().var(correction=0))
+            self.kernel.adapt(in_features, in_float64(landmarks).var(correction=0))
         self.register_buffer("landmarks", landmarks.to(like, copy=True))
         self.register_buffer("whitening", inverse_root(self._landmark_gram()).to(like))
         self.register_buffer("follows_landmarks", like.new_tensor(self.has_own_landmarks).bool())
@@ -323,7 +324,7 @@ def inverse_root(gram: Tensor) -> Tensor:
 
     Eigenvalues lost in rounding are raised, not dropped, so the result is invertible.
     """
-    values, vectors = torch.linalg.eigh(gram.double())
+    values, vectors = torch.linalg.eigh(in_float64(gram))
     values = values.abs()
     floor = (values.amax() * torch.finfo(gram.dtype).eps).clamp_min(1e-12)
-    return ((vectors * values.maximum(floor).rsqrt()) @ vectors.T).to(gram.dtype)
+    return ((vectors * values.maximum(floor).rsqrt()) @ vectors.T).to(gram.dtype).to(gram.device)

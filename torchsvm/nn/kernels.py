@@ -11,10 +11,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from torchsvm.devices import Device
 from torchsvm.functional import kernels
 
 Gamma = float | Literal["scale", "auto"]
-Device = torch.device | str | None
 
 
 @dataclass(frozen=True)

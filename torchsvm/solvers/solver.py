@@ -26,13 +26,16 @@ def _alone(value: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class Ranks:
-    """The processes that train together; by default this one alone."""
+    """The processes that train together; by default this one alone.
+
+    Among several, `from_first` and `gathered` give tensors on the CPU.
+    """
 
     rank: int = 0
     size: int = 1
     summed: Callable[[Tensor], Tensor] = _itself
     from_first: Callable[[Any], Any] = _itself
-    gathered: Callable[[Any], list[Any]] = _alone  # each process's value, in order; CPU tensors
+    gathered: Callable[[Any], list[Any]] = _alone  # each process's value, in order
 
 
 class Machine(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsvm.devices import in_float64
 from torchsvm.nn.svm import Units
 from torchsvm.settings import Settings
 from torchsvm.tasks.separate import SeparateOutputs, stack_of
@@ -133,7 +134,7 @@ class Regression(SeparateOutputs):
         return (beyond + loss.new_tensor(self.tube)).min().clamp_min(self.finest_unit)
 
     def decide(self, scores: Tensor) -> Tensor:
-        return self.label_scores(scores.double())
+        return self.label_scores(in_float64(scores))
 
     def answers(self, predicted: np.ndarray) -> np.ndarray:
         return predicted[:, 0] if self.outputs == 1 else predicted

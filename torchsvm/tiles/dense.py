@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchsvm.devices import tile_values
 from torchsvm.functional.kernels import is_far, rbf_kernel_by_differences, without_overflow
 from torchsvm.linalg import (
     chunks,
@@ -32,7 +33,7 @@ class Tiles:
     def __init__(self, kernel: Any, origin: Tensor) -> None:
         keep_tiles_in_the_heap()
         self.kernel, self.origin = kernel, origin
-        self.size = CPU_TILE if origin.is_cpu else GPU_TILE
+        self.size = tile_values(origin, CPU_TILE, GPU_TILE)
         self.traits = traits_of(kernel)
 
     def embed(self, x: Any) -> Any:

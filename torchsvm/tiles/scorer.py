@@ -68,7 +68,7 @@ class Scorer:
         if model.basis is None:
             return
         self.tiles, self.centres = basis_tiles(model.basis, self.coef)
-        self.blocks = []
+        self.blocks: list[tuple[Tensor, Tensor, Any]] = []
         if model.class_sizes is None:
             self.coef_by_output = self.coef.T.contiguous()
             return

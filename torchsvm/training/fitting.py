@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from torchsvm.devices import Device
 from torchsvm.settings import Settings
 from torchsvm.solvers import State
 from torchsvm.solvers.plan import Feed
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.module import SVMModule
 from torchsvm.training.quiet import library_trainer
-
-Device = torch.device | str | None
 
 
 @torch.inference_mode(False)

@@ -12,6 +12,7 @@ import torch
 from torchsvm.data import ArrayDataset, Batch, Dataset
 from torchsvm.data.dataset import Memo
 from torchsvm.data.sampling import fold_numbers, group_folds
+from torchsvm.devices import Device, solver_device
 from torchsvm.linalg import full_precision
 from torchsvm.model.fitted import Model
 from torchsvm.nn.local import LocalSVM
@@ -25,7 +26,7 @@ from torchsvm.solvers.local.solver import blank_svm
 from torchsvm.solvers.plan import Plan, make_kernel, make_plan, solver_settings
 from torchsvm.tasks import Task
 from torchsvm.training.datamodule import SVMDataModule
-from torchsvm.training.fitting import Device, fit
+from torchsvm.training.fitting import fit
 
 MAX_FOLDED_BYTES = 1 << 29  # every fold copies its rows
 MAX_NU_ROWS = (
@@ -50,7 +51,7 @@ def make_folds(
         return [partial(fold, data, *map(np.asarray, split)) for split in cv]
     plan = make_plan(settings, task, data)
     if plan.features == "local" and plan.task.nu is None:
-        return _cell_folds(plan, data, cv, torch.device(device or "cpu"), calibrates)
+        return _cell_folds(plan, data, cv, solver_device(device), calibrates)
     rng = np.random.default_rng(settings.seed)
     size = MAX_FOLDED_BYTES * len(data) // max(1, data.nbytes)
     size = min(size, MAX_NU_ROWS) if plan.features == "local" else size

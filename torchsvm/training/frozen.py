@@ -36,4 +36,4 @@ def fit_head(backbone: nn.Module, loader: Iterable[Any], **settings: Any) -> Fit
     data, task = collect(extract(backbone, batches), find_task, has_targets)
     device = next((parameter.device for parameter in backbone.parameters()), None)
     model = fit(checked, SVMDataModule(data, task=task), device).model
-    return as_head(model).to(device)
+    return as_head(model.to(device))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchsvm.data import ArrayDataset, Dataset
 from torchsvm.data.hashing import REMEMBERED_ROWS, last_row_hashes, row_hashes
+from torchsvm.devices import Device
 from torchsvm.linalg import full_precision
 from torchsvm.model.fitted import Model
 from torchsvm.nn.local import LocalSVM
@@ -19,7 +20,7 @@ from torchsvm.solvers.local.correction import corrected
 from torchsvm.solvers.plan import Plan, make_plan
 from torchsvm.tasks.unseen import Unseen
 from torchsvm.training.datamodule import SVMDataModule
-from torchsvm.training.fitting import Device, fit
+from torchsvm.training.fitting import fit
 from torchsvm.training.module import SVMModule
 
 

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 
 from torchsvm.data import Batch, Dataset
 from torchsvm.data.collect import collect, split_batch
+from torchsvm.devices import solver_device
 from torchsvm.linalg import full_precision
 from torchsvm.model.fitted import Model
 from torchsvm.model.model_file import save_model
 from torchsvm.model.packing import pack, prefixed, unpack
 from torchsvm.settings import Settings
-from torchsvm.solvers import Ranks, Solver, State, make_solver
+from torchsvm.solvers import Solver, State, make_solver
 from torchsvm.solvers.pilot import piloted
 from torchsvm.solvers.plan import Feed, for_loader, make_plan
 from torchsvm.strata import strata_of
@@ -38,6 +39,7 @@ from torchsvm.training.calibrating import (
 )
 from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.progress import log_mean, log_progress
+from torchsvm.training.ranks import ranks_of
 from torchsvm.training.resuming import SolverOptimizer
 
 MODEL = "model."  # before the names of the model's tensors in a state dict
@@ -95,7 +97,9 @@ class SVMModule(LightningModule):
 
     def forward(self, x: Tensor) -> Tensor:
         """Class scores, label scores, predicted numbers or one-class decision values."""
-        return self._snapshot().svm.to(self.device)(x)
+        svm = self._snapshot().to(self.device).svm
+        scores = svm(x.to(svm.coef.device))
+        return scores if scores.device == x.device else scores.to(x)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model for `torchsvm.load`, in place of any model in that folder."""
@@ -143,6 +147,11 @@ class SVMModule(LightningModule):
         if source is not None:
             source.solver_batches = SolverBatches(self.solver)
         return SolverOptimizer(self.anchor, self.solver, self.data)
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        return super().transfer_batch_to_device(batch, solver_device(device), dataloader_idx)
 
     def training_step(self, batch: Any, batch_index: int) -> None:
         solver, before = self.solver, self.solver.steps
@@ -234,17 +243,13 @@ class SVMModule(LightningModule):
             resuming.refuse_other_settings(self.settings, resumed.settings)
         choices = resumed.choices if resumed else self.choices
         plan = make_plan(self.settings, task, self.data, self.anchor.dtype, feed, choices)
-        ranks, strategy = Ranks(), trainer.strategy
-        if trainer.world_size > 1:
-            summed = partial(strategy.reduce, reduce_op="sum")
-            exchanges = summed, strategy.broadcast, _gathered
-            ranks = Ranks(trainer.global_rank, trainer.world_size, *exchanges)
-        plan = piloted(plan, self.settings, self.data, self.device, ranks)
+        ranks, device = ranks_of(trainer), solver_device(self.device)
+        plan = piloted(plan, self.settings, self.data, device, ranks)
         plan = replace(plan, is_calibrated=self.calibrates and task.is_calibrated)
         if source is None:
             first = next(iter(trainer.train_dataloader or []))
             plan = for_loader(plan, len(split_batch(first, has_targets)[1]))
-        self.solver = make_solver(plan, self.data, self.device, ranks, self.start)
+        self.solver = make_solver(plan, self.data, device, ranks, self.start)
         self._model = self._tried = None
 
     def _snapshot(self) -> Model:
@@ -324,12 +329,6 @@ class SolverBatches:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """There is nothing to restore; see `state_dict`."""
-
-
-def _gathered(value: Any) -> list[Any]:
-    values: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(values, value)
-    return values
 
 
 def _encoded(batch: Any, task: Task) -> Any:

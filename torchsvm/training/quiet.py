@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
+from torchsvm.devices import solver_device
 from torchsvm.training.progress import Progress
 
 QUIET_TRAINER: dict[str, Any] = {
@@ -40,6 +42,21 @@ class _ThisProcess(LightningEnvironment):
 
     def teardown(self) -> None:
         """Lightning's own would delete the caller's WORLD_SIZE."""
+
+
+class _Card(CUDAAccelerator):
+    """Lightning's own empties torch's cache twice, sets CUDA_DEVICE_ORDER, and reads a TF32 flag
+    in a way that raises once the caller has used ``fp32_precision``.
+    """
+
+    def setup_device(self, device: torch.device) -> None:
+        torch.cuda.set_device(device)
+
+    def setup(self, trainer: Trainer) -> None:
+        pass
+
+    def teardown(self) -> None:
+        pass
 
 
 @contextmanager
@@ -77,13 +94,14 @@ def _remove_filter(entry: Any) -> None:
 @contextmanager
 def library_trainer(device: torch.device | str | None, progress: bool) -> Iterator[Trainer]:
     """A Trainer for this process and one device. Ctrl-C and SIGTERM act as in any other call."""
-    device = torch.device(device or "cpu")
+    device = solver_device(device)
+    current = torch.cuda.current_device() if device.type == "cuda" else None
     on_interrupt = signal.getsignal(signal.SIGINT)
     # Lightning turns gradients on and leaves them so; the outer context puts them back.
     with without_lightning_advice(), torch.inference_mode(False):
         trainer = Trainer(
-            accelerator=device.type,
-            devices=1 if device.index is None or device.type == "cpu" else [device.index],
+            accelerator=device.type if current is None else _Card(),
+            devices=1 if current is None else [current if device.index is None else device.index],
             plugins=[_ThisProcess()],
             callbacks=[Progress()] if progress else [],
             default_root_dir=os.devnull,  # under SLURM, Lightning resumes from what it finds there
@@ -98,6 +116,9 @@ def library_trainer(device: torch.device | str | None, progress: bool) -> Iterat
                 raise
             signal.signal(signal.SIGINT, on_interrupt)
             raise stop.__context__ from None
+        finally:
+            if current is not None:
+                torch.cuda.set_device(current)
     # These refer to each other, and would keep the rows and the solver until a full collection of
     # garbage. In a search, that can be dozens of fits later.
     for part in (trainer.fit_loop.epoch_loop, trainer.fit_loop, trainer.strategy, trainer):

@@ -9,10 +9,10 @@ import numpy as np
 from tqdm import tqdm
 
 from torchsvm.data import Dataset
+from torchsvm.devices import Device
 from torchsvm.settings import Settings
 from torchsvm.solvers.plan import make_kernel
 from torchsvm.tasks import Task
-from torchsvm.training.fitting import Device
 from torchsvm.training.folds import Fold, Splits, make_folds, row_folds
 from torchsvm.training.scoring import Scoring, usual_scoring
 

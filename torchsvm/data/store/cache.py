@@ -57,7 +57,8 @@ class Cache:
         except OSError as error:
             raise DataError(f"{error.filename} cannot be read: {error.strerror}") from error
         sources["places"] = _present(self.places)
-        with self._locked([paths, recipe]) as folder:
+        # Changed files get a new folder, since Windows cannot remove one that is still mapped.
+        with self._locked([sources, recipe]) as folder:
             with suppress(OSError, ValueError):
                 if _sources(folder) == sources:
                     os.utime(folder)

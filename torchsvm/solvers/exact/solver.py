@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchsvm.data import ArrayDataset, Dataset
 from torchsvm.data.dataset import Memo
+from torchsvm.devices import free_bytes
 from torchsvm.linalg import rows_like, tensor_like
 from torchsvm.nn.kernels import traits_of
 from torchsvm.nn.svm import SVM, KernelBasis, as_centres
@@ -92,7 +93,8 @@ class ExactSolver(Solver):
         self.rows = self.plain_rows = TrainingRows(plan, self.kernel, self.x, self.like)
         shuffled = np.random.default_rng(settings.seed).permutation(len(data))
         order = torch.from_numpy(shuffled).to(device)
-        self.spare_bytes = needs.spare_bytes(data, self.task, settings.memory_mb)
+        spare_bytes = needs.spare_bytes(data, self.task, settings.memory_mb)
+        self.spare_bytes = ranks.from_first(min(spare_bytes, free_bytes(device) / 2))
         if self._wants_gram(data):
             self.rows = self.rows.tabulated(self.strata, (data.memo and data.memo()) or Memo())
             self.spare_bytes -= len(data) ** 2 * self.like.element_size()
@@ -126,7 +128,7 @@ class ExactSolver(Solver):
             return
         self.steps += 1
         own, held = self._advance(batch), self._held
-        for process, news in enumerate(self._gathered(own)):
+        for process, news in enumerate(self.ranks.gathered(own)):
             if news is not None:
                 news.part.write(self._solved)
                 self.unsettled += news.unsettled
@@ -186,7 +188,7 @@ class ExactSolver(Solver):
         state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
         own = {} if self.open is None else {self._held: self.open.state_dict()}
         begun = {k: v for k, v in self.begun.items() if k in self.deal.waiting}
-        begun |= {k: v for each in self._gathered(own) for k, v in each.items()}
+        begun |= {k: v for each in self.ranks.gathered(own) for k, v in each.items()}
         return state | {"limits": list(self.limits), "left": self.deal.unfinished, "begun": begun}
 
     def load_state_dict(self, state: State) -> None:
@@ -308,9 +310,6 @@ class ExactSolver(Solver):
         share = LEAVE_ONE_OUT_WORK * open.descent.bias.numel() / len(self.bias)
         return open.part(share + LEAVE_ONE_OUT_STEP * open.descent.steps if with_unseen else None)
 
-    def _gathered(self, value: Any) -> list[Any]:
-        return self.ranks.gathered(_on_host(value) if self.ranks.size > 1 else value)
-
     def _coefficients(self) -> tuple[Tensor, Tensor]:
         """Those of all rows, and the bias."""
         coef, _, bias, _ = self._solution(with_unseen=False)
@@ -334,7 +333,7 @@ class ExactSolver(Solver):
         own = {}
         if self.open and (self.open.descent.is_polishing or (len(self.stacks) == 1 and self.steps)):
             own[self._held] = self._open_part(self.open, with_unseen)
-        ahead = {index: part for each in self._gathered(own) for index, part in each.items()}
+        ahead = {index: part for each in self.ranks.gathered(own) for index, part in each.items()}
         solution = Solution(*(values.clone() for values in self._solved))
         for index in self.deal.unfinished:
             (ahead[index] if index in ahead else self._drafted(index)).write(solution)
@@ -376,12 +375,3 @@ class ExactSolver(Solver):
         rounding = torch.finfo(coef.dtype).eps * typical * sums.max()
         allowed = self.controls.tolerance * self.task.finest_unit / 4
         return torch.float64 if rounding > allowed else coef.dtype
-
-
-def _on_host(value: Any) -> Any:
-    """With its tensors on the CPU, where any process can read them."""
-    if isinstance(value, dict):
-        return {key: _on_host(item) for key, item in value.items()}
-    if isinstance(value, News | Part):
-        return type(value)(*map(_on_host, value))
-    return value.cpu() if isinstance(value, Tensor) else value

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from torchsvm.data import ArrayDataset, Dataset
+from torchsvm.devices import tile_values
 from torchsvm.linalg import SparseMatrix, keep_tiles_in_the_heap, product, tensor_like
 from torchsvm.solvers.newton import needs
 from torchsvm.solvers.sgd.features import Features
 from torchsvm.solvers.sgd.limits import within
 from torchsvm.tasks.task import SlotTerms
 
-BLOCK_VALUES = {"cpu": 1 << 22, "gpu": 1 << 27}  # what the last cache holds, or half a gigabyte
+CPU_BLOCK, GPU_BLOCK = 1 << 22, 1 << 27  # what the last cache holds, or half a gigabyte
 SPARSE_FACTOR = 8  # each sparse block touches all the weights, so they are this much larger
 RESOLVED = 1e9  # times SGD's limits on values; float64 then has four digits left for a score
 LEAST_BLOCK_ROWS = 64  # a block's calls would outweigh fewer
@@ -103,7 +104,7 @@ class Source:
         self.stratum_costs = settings.C * stratum_weights
         self.slot_outputs = self.task.slot_outputs(self.like.device)
         self.is_sparse = data.is_sparse and not features.plan.size
-        values = BLOCK_VALUES["cpu" if self.like.is_cpu else "gpu"]
+        values = tile_values(self.like, CPU_BLOCK, GPU_BLOCK)
         affordable = needs.BLOCK_SHARE * settings.memory_mb * 2**20 / self.like.element_size()
         width = needs.row_values(data, features.plan.size)
         width = max(width / SPARSE_FACTOR if self.is_sparse else width, 4 * self.task.terms)

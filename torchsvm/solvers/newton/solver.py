@@ -99,8 +99,7 @@ class NewtonSolver(Solver):
         if not self.ranks.rank:
             is_over = self._descend() if self.survey is None else self._conclude(self.survey)
         if self.ranks.size > 1:
-            shared = {k: v.cpu() if torch.is_tensor(v) else v for k, v in self._shared().items()}
-            is_over, shared = self.ranks.from_first((is_over, shared))
+            is_over, shared = self.ranks.from_first((is_over, self._shared()))
             self._load_shared(shared)
         self.survey = self._new_survey() if is_over else None
         if is_over or self.done:

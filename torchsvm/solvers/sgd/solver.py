@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchsvm.data import ArrayDataset, Batch, Dataset, shuffled_batches
+from torchsvm.devices import tile_values
 from torchsvm.linalg import Rows, chunks, product, times
 from torchsvm.nn.svm import SVM
 from torchsvm.solvers.plan import Plan
@@ -233,10 +235,14 @@ class SGDSolver(Solver):
             sums += torch.stack([((now - then).abs() * counts).sum(), counts.sum()])
         self.moved += self.ranks.summed(sums)
 
+    @cached_property
+    def _tile_values(self) -> int:
+        return tile_values(self.like, CPU_TILE, GPU_TILE)
+
     def _tiles(self, x: Any, y: Tensor, weight: Tensor) -> Iterator[tuple[Rows, Tensor, Tensor]]:
         """A batch's features, targets and weights, in pieces that stay in the cache."""
         rows = self.features.embed(x)
-        size = max(setup.LEAST_BATCH, (CPU_TILE if self.like.is_cpu else GPU_TILE) // self.size)
+        size = max(setup.LEAST_BATCH, self._tile_values // self.size)
         size = size if isinstance(rows, Tensor) or self.features.basis else len(y) + 1
         if len(y):
             tiles = map(self.features.tile, chunks(rows, size))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchsvm.data import Batch, Dataset
+from torchsvm.devices import free_bytes
 
 RESIDENT_SHARE = 0.5  # of the device's free memory; tiles and the whitening need the rest
 
@@ -60,5 +61,5 @@ class ResidentDataset(Dataset):
 def resident_if_it_fits(data: Dataset, device: torch.device) -> Dataset:
     if device.type != "cuda" or data.is_sparse:
         return data
-    fits = data.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+    fits = data.nbytes < RESIDENT_SHARE * free_bytes(device)
     return ResidentDataset(data, device) if fits else data

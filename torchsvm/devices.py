@@ -1,0 +1,44 @@
+"""What a device can do, and how much it holds."""
+
+import torch
+from torch import Tensor
+
+Device = torch.device | str | None
+TILE_SHARE = 1 / 16  # of a card's free memory; a few tiles are alive at a time
+LEAST_TILE = 1 << 16  # values
+
+
+def is_present(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return (device.index or 0) < torch.cuda.device_count()
+    return device.type == "cpu" or (device.type == "mps" and torch.backends.mps.is_available())
+
+
+def solver_device(device: Device) -> torch.device:
+    """Where solvers run. Apple's GPUs lack float64, `take` and `eigh`, so there it is the CPU."""
+    device = torch.device(device or "cpu")
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """On the host, if its own device has no such type."""
+    return tensor.to(solver_device(tensor.device)).double()
+
+
+def free_bytes(device: torch.device) -> float:
+    """Of a CUDA card, with what torch holds but does not use. Other devices state no limit."""
+    if device.type != "cuda":
+        return float("inf")
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    reserved, used = (
+        stats[f"{x}_bytes"]["all"]["current"] if stats else 0 for x in ("reserved", "allocated")
+    )
+    return torch.cuda.mem_get_info(device)[0] + reserved - used
+
+
+def tile_values(like: Tensor, on_cpu: int, on_gpu: int) -> int:
+    """How many to compute at once. A power of two, so that it seldom differs between runs."""
+    if like.is_cpu:
+        return on_cpu
+    room = TILE_SHARE * free_bytes(like.device) / like.element_size()
+    return on_gpu if room >= on_gpu else max(1 << int(room).bit_length() >> 1, LEAST_TILE)
