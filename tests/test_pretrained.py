@@ -77,7 +77,7 @@ def test_every_way_to_predict_agrees_without_the_original(command, prepare, name
     printed = predictions(command, source)
     cells = list(printed.file if DATA[name] == IMAGES else pd.read_csv(source).text)
     module, inputs = torchsvm.load_network("run").to(device), original.inputs(cells)
-    classes = np.array(json.loads(Path("run/model.json").read_text())["classes"])
+    classes = np.array(module.classes)
     for rows in (cells, inputs):
         assert classes[module(rows).argmax(1).cpu()].tolist() == printed.label.tolist()
     command("export run model.onnx")
@@ -207,7 +207,7 @@ def test_only_training_images_are_augmented(command, prepare):
     fit = f"{prepare('vit')} -c augment.yaml"
     assert "network.frozen: false" in command(fit, fails=True)
     command(f"{fit} --network.frozen false --data.val test --trainer.max_epochs 1")
-    assert Counting.calls == 64
+    assert Counting.calls == 90
 
 
 def test_the_worst_mistakes_are_drawn(command, prepare, monkeypatch):

@@ -60,7 +60,8 @@ def onnx_inputs(session, table):
 def test_every_way_to_predict_agrees(command, make, options):
     table = write(make)
     command(f"{FIT} {options}")
-    assert stored("metrics.json")["test_accuracy"] > 0.95
+    tested = json.loads(command("test run test.csv --json"))
+    assert tested["accuracy"] == stored("metrics.json")["test_accuracy"] > 0.95
     table.loc[:1, "text"] = ["...", "Größe 很好 soup SOUP soup"]
     table.to_csv("new.csv", index=False)
     printed = pd.read_csv(io.StringIO(command("predict run new.csv --probabilities")))

@@ -54,14 +54,20 @@ def open_model(folder: str | Path) -> tuple[Model, nn.Module | None]:
 def load_network(folder: str | Path) -> nn.Sequential:
     """The model of a ``torchsvm fit`` run, from raw rows or a datamodule's inputs to its scores.
 
+    Its ``classes`` name the scores.
     It imports and builds the classes that the run names, so open only runs you trust.
     """
     model, backbone = open_model(folder)
+    encoding: list[nn.Module]
     if model.schema is not None and model.schema.strings:
-        return nn.Sequential(StringRows(model.schema, backbone), model.svm).eval()
-    encoding = [] if model.schema is None else [RawRows(model.schema)]
+        own, pretrained = (None, backbone) if model.schema.embedded else (backbone, None)
+        encoding, backbone = [StringRows(model.schema, pretrained)], own
+    else:
+        encoding = [] if model.schema is None else [RawRows(model.schema)]
     body = nn.Identity() if backbone is None else backbone
-    return nn.Sequential(*encoding, body, nn.Flatten(), model.svm).eval()
+    network = nn.Sequential(*encoding, body, nn.Flatten(), model.svm).eval()
+    network.classes = list(model.task.labels)  # type: ignore[assignment]
+    return network
 
 
 class StringRows(nn.Module):
@@ -81,6 +87,10 @@ class StringRows(nn.Module):
     def forward(self, rows: Any) -> Tensor:
         network, like = self.network, self.divisors
         if self.schema.embedding_width == self.schema.num_features:
+            if isinstance(rows, Tensor) and not (
+                self.schema.has_images and rows.is_floating_point()
+            ):
+                raise ValueError("a tensor must hold images as the network's library prepares them")
             if isinstance(rows, Tensor | Mapping):
                 inputs = {"pixel_values": rows} if isinstance(rows, Tensor) else tensors_of(rows)
                 return network(**{k: v.to(like.device) for k, v in inputs.items()}) / self.divisors

@@ -157,7 +157,22 @@ def test_files_of_bare_text(table, write, fit, encode, name, content):
     np.testing.assert_array_equal(encode(write(content, name), schema), expected)
 
 
-def test_a_table_without_the_column_is_not_taken_for_bare_text(table, write, fit, encode):
+@pytest.mark.parametrize("heading", ["", "Text\n"])
+def test_every_line_of_a_text_file_is_a_row(table, write, fit, encode, heading):
     schema = fit(table(texts(60))).schema
-    with pytest.raises(DataError, match="lacks the column 'text'"):
-        encode(write("id,message\n1,the soup\n2,a race\n", "new.txt"), schema)
+    lines = ["due 10:30", "text", "", '"soup', "# we had rice", "  ", "Total"]
+    found = encode(write(heading + "\n".join(lines), "new.txt"), schema)
+    np.testing.assert_array_equal(found, schema.encode(lines).toarray())
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("new.txt", "id,message\n1,the soup\n2,a race\n"),
+        ("new.csv", 'message\nthe soup\n"a race, today"\nwe had some rice\n'),
+    ],
+)
+def test_a_table_without_the_column_is_named(table, write, fit, encode, name, content):
+    schema = fit(table(texts(60))).schema
+    with pytest.raises(DataError, match=r"lacks the column 'text'.*'message'"):
+        encode(write(content, name), schema)

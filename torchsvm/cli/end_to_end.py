@@ -55,7 +55,7 @@ def loader(source: Any, network: NetworkSettings, shuffle: bool = False) -> Any:
         return source
     rows: Any = range(len(source))
     # Batch normalisation cannot train on a last batch of one row.
-    drop_last = shuffle and len(source) > (network.batch_size or 0)
+    drop_last = shuffle and not network.pretrained and len(source) > (network.batch_size or 0)
     collate: Any = partial(_take, source)
     if network.pretrained and isinstance(source, StoredDataset):
         augment = nn.Sequential(*network.augment) if shuffle and network.augment else None

@@ -39,10 +39,8 @@ def indexed_task(targets: np.ndarray, name: str = "auto") -> Task:
     if not isinstance(task := task_of(targets, name), Classification):
         return task
     if targets.dtype.kind not in "iu" or task.labels[0] < 0:
-        raise DataError(
-            f"Labels must be class indices from 0, got {task.labels[:5]}. For numbers to predict, "
-            "set task='regression'."
-        )
+        advice = " For numbers to predict, set task='regression'." * (targets.dtype.kind in "if")
+        raise DataError(f"Labels must be class indices from 0, got {task.labels[:5]}.{advice}")
     return Classification(list(range(task.labels[-1] + 1)))
 
 

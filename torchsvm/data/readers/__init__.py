@@ -70,7 +70,7 @@ def _read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
     try:
         with as_file(path) as file:
             request = replace(request, encoding=(encoding := encoding_of(file, request)))
-            reader = import_module(f"{__name__}.{_format(file, encoding)}")
+            reader = import_module(f"{__name__}.{_format(file, encoding, request)}")
             notation = Notation(request)
             for chunk in reader.read(file, request):
                 yield replace(
@@ -83,11 +83,13 @@ def _read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
         raise DataError(f"{name} cannot be read: {cause}") from error
 
 
-def _format(path: Path, encoding: str) -> str:
+def _format(path: Path, encoding: str, request: ReadRequest) -> str:
     with open_bytes(path) as stream:
         head = stream.read(1 << 14)  # enough to get past the comments that may open LIBSVM text
     known = [name for magic, name in _BY_MAGIC.items() if re.match(magic, head, re.DOTALL)]
     known += [_BY_SUFFIX[s] for s in reversed(Path(path.name.lower()).suffixes) if s in _BY_SUFFIX]
     if known:
         return known[0]
+    if request.schema and request.schema.strings:  # a text may look like "due 10:30"
+        return "delimited"
     return "libsvm" if _LIBSVM_LINE.search(head.decode(encoding, "replace")) else "delimited"

@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from torchsvm.data.errors import DataError
 from torchsvm.data.notation import ALWAYS_MISSING, Notation
 from torchsvm.data.readers import sections
 from torchsvm.data.readers.layout import Dialect, Layout, detect_layout
+from torchsvm.data.readers.lines import column_of_lines, read_lines
 from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.readers.text import Block, count, parse_blocks, read_blocks
 
@@ -29,7 +30,11 @@ _Parsed = tuple[Chunk, list[int], int]  # with the lines of its blank rows and l
 
 
 def read(path: Path, request: ReadRequest) -> Iterator[Chunk]:
-    return read_table(read_blocks(path, request, quoted=True), request)
+    blocks = read_blocks(path, request, quoted=True)
+    first = list(islice(blocks, 1))
+    if first and (column := column_of_lines(first[0], request)):
+        return read_lines(chain(first, blocks), column, request)
+    return read_table(chain(first, blocks), request)
 
 
 def read_table(

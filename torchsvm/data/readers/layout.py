@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torchsvm.data.errors import DataError
 from torchsvm.data.notation import Notation, is_number
 from torchsvm.data.readers.header import FirstRows, is_lone_cell
-from torchsvm.data.readers.lines import NO_SEPARATOR, column_of_lines, is_one_column
+from torchsvm.data.readers.lines import NO_SEPARATOR, is_one_column
 from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.readers.text import Block
 
@@ -79,9 +79,10 @@ def detect_layout(
         raise DataError(f"{block.path}: a table may have at most {_MOST_COLUMNS:,} columns.")
     if dialect is None and is_one_column(head, request):
         dialect = Dialect(NO_SEPARATOR)
-    elif dialect is None and (name := column_of_lines(head, request)):
-        return Layout(Dialect(NO_SEPARATOR, None), [name], 1, 1, [])
-    dialect = dialect or _detect_dialect(head, request.separator)
+    elif dialect is None:
+        dialect = _detect_dialect(head, request.separator)
+        if is_one_column(head, request, dialect.separator):
+            dialect = Dialect(NO_SEPARATOR)
     records: list[Record] = []
     with suppress(DataError):  # the sample may end inside a quoted field
         for record in dialect.records(head):

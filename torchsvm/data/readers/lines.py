@@ -1,7 +1,13 @@
-"""Files of one column of text, whose spaces and commas part no fields."""
+"""Files of one column of strings, whose spaces and commas part no fields."""
 
 import re
+from collections.abc import Iterable, Iterator
 
+import pyarrow as pa
+
+from torchsvm.data.chunk import Chunk
+from torchsvm.data.notation import Notation
+from torchsvm.data.preprocessing import Column
 from torchsvm.data.readers.header import MOST_TITLE_ROWS
 from torchsvm.data.readers.request import ReadRequest
 from torchsvm.data.readers.text import Block
@@ -11,31 +17,49 @@ NO_SEPARATOR = "\x1f"  # a control character, which no text has
 _SEPARATORS = (",(?! )", ";(?! )", "\t", r"\|")  # in a sentence, a space would follow
 
 
-def is_one_column(head: Block, request: ReadRequest) -> bool:
-    """Whether the first line is just the name of a column of strings."""
-    names = [column.name for column in request.schema.strings] if request.schema else request.texts
+def is_one_column(head: Block, request: ReadRequest, separator: str | None = None) -> bool:
+    """Whether the first line is just the name of a column of strings; or, if the `separator` seems
+    to be a space, whether it lacks all the names that a table of such strings would have.
+    """
+    schema = request.schema
+    names = [column.name for column in schema.strings] if schema else request.texts
     if not names or request.separator:
         return False
-    first = head.text().strip().partition("\n")[0]
-    return Lookup(names, fold_name)(first.strip('" ')) >= 0
+    first, find = head.text().strip().partition("\n")[0], Lookup(names, fold_name)
+    if separator == " " and schema and schema.has_header:
+        return all(find(word.strip('"')) < 0 for word in first.split())
+    return find(first.strip('" ')) >= 0
 
 
-def column_of_lines(head: Block, request: ReadRequest) -> str | None:
-    """The model's one column, if the file has no header and a cell of it on each line."""
+def column_of_lines(first: Block, request: ReadRequest) -> Column | None:
+    """The model's one column, if each line of the file is a cell of it, just as it stands."""
     used = [column for column in request.schema.columns if column.is_used] if request.schema else []
-    is_named_table = {".csv", ".tsv"} & set(map(str.lower, head.path.suffixes))
-    if (
-        len(used) != 1
-        or not used[0].is_string
-        or is_named_table
-        or request.separator
-        or request.header
-    ):
+    suffixes = set(map(str.lower, first.path.suffixes))
+    is_table = suffixes & {".csv", ".tsv"} or request.separator or request.header
+    if len(used) != 1 or not used[0].is_string or is_table:
         return None
-    lines = [line for line in head.text().split("\n") if line.strip()]
-    cells = (cell for line in lines[:MOST_TITLE_ROWS] for cell in re.split("[,;\t|]", line))
-    if any(fold_name(cell.strip('" ')) == fold_name(used[0].name) for cell in cells):
-        return None
-    bare = [re.sub('"[^"]*"', "", line) for line in lines]
-    is_table = len(lines) > 1 and any(all(re.search(mark, x) for x in bare) for mark in _SEPARATORS)
-    return None if is_table else used[0].name
+    head = first.lines(0, MOST_TITLE_ROWS)
+    if is_one_column(head, request):  # a pipe may bring what pandas wrote
+        return used[0] if ".txt" in suffixes else None
+    lines = [re.sub('"[^"]*"', "", line) for line in head.text().split("\n") if line.strip()]
+    for mark in _SEPARATORS if len(lines) > 1 else ():
+        if all(re.search(mark, line) for line in lines[len(lines) // 3 :]):  # titles come first
+            return None
+    heading = [cell.strip('" ') for cell in re.split("[,;\t|]", head.text().partition("\n")[0])]
+    return None if Lookup(heading, fold_name)(used[0].name) >= 0 else used[0]
+
+
+def read_lines(blocks: Iterable[Block], column: Column, request: ReadRequest) -> Iterator[Chunk]:
+    """An empty line is an empty text, so that predictions stay in line; but it is no image."""
+    for block in blocks:
+        rows = list(enumerate(block.text().split("\n")[:-1], block.first_line))
+        if block.first_line == 1 and fold_name(rows[0][1]) == fold_name(column.name):
+            rows = rows[1:]
+        rows = [row for row in rows if row[1].strip() or column.kind == "text"]
+        yield Chunk(
+            pa.table({column.name: pa.array([line for _, line in rows], pa.string())}),
+            str(block.path),
+            [f"line {number}" for number, _ in rows].__getitem__,
+            named=True,
+            notation=Notation(request),
+        )

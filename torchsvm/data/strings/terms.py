@@ -49,7 +49,7 @@ def _vectoriser(column: Column) -> Any:
 
 def count_terms(column: Column, texts: Sequence[str]) -> sparse.csr_array:
     """``(texts, HASHES)``"""
-    if not texts:
+    if not len(texts):
         return sparse.csr_array((0, HASHES), dtype=np.float32)
     return sparse.csr_array(_vectoriser(column).transform(texts))
 

@@ -57,8 +57,8 @@ class ClassTarget(TrainingTarget):
             raise DataError(
                 f"{place} looks continuous or like an identifier, not like class labels: it has "
                 f"{len(classes):,} distinct values in {sum(merged.values()):,} rows, such as "
-                f"{listing(classes[:3])}. Set `target` to a column of classes, or `model.task` to "
-                "regression."
+                f"{listing(classes[:3])}. Set `target` to a column of classes (0 is the first), "
+                "or `model.task` to regression."
             )
         return {"task": "classification", "classes": in_order(classes), **self._codes()}
 

@@ -88,10 +88,16 @@ class ChunkEncoder:
     def _with_image_heading(self, chunk: Chunk) -> Chunk:
         """A table's one column of images serves under any name, since a folder gives it none."""
         name = next((c.name for c in self._schema.columns if c.kind == "image"), None)
-        is_absent = name and chunk.named and Lookup(chunk.names, fold_name)(name) < 0
-        if not is_absent or len(found := image_positions(chunk)) != 1:
+        if name is None or not chunk.named or Lookup(chunk.names, fold_name)(name) >= 0:
             return chunk
-        return replace(chunk, x=chunk.x.append_column(name, chunk.x[found[0]]))
+        if len(found := image_positions(chunk)) != 1:
+            raise DataError(
+                f"The model takes images, and {chunk.file} has {len(found) or 'no'} columns of "
+                f"their paths. Call the one to use {name!r}."
+            )
+        if self._id_column not in (None, name):  # it may be the same column
+            return replace(chunk, x=chunk.x.append_column(name, chunk.x[found[0]]))
+        return replace(chunk, x=chunk.x.set_column(found[0], name, chunk.x[found[0]]))
 
     def _ids(self, chunk: Chunk) -> np.ndarray:
         if chunk.named or not self._schema.columns or self._id_column != self._schema.id_column:
