@@ -145,6 +145,7 @@ def test_text_stays_with_its_row(table, fit, encode, small_blocks):
     ("name", "content"),
     [
         ("new.csv", 'text\n"the soup, today"\nwe had rice; very good\n'),
+        ("new.csv", '```\ntext\n"the soup, today"\nwe had rice very good\n```\n'),
         ("new.csv", "Text\r\nthe soup, today\r\nwe had rice; very good\r\n"),
         ("new.txt", 'the "soup", today\nwe had rice; very good'),
         ("new.txt", '"the soup", today\nwe had rice, very good\n'),

@@ -124,6 +124,8 @@ def _parse_regular(block: Block, layout: Layout, conversion: Any) -> list[Any] |
         for cell in last_line.split(dialect.separator)
     ):
         return None
+    if layout.width == 1 and b"```" in data:  # a Markdown fence would pass for a row
+        return None
     names = list(map(str, range(layout.width)))
     try:
         table = pyarrow.csv.read_csv(
