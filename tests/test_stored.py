@@ -17,7 +17,7 @@ from torchsvm.cli import main
 
 STORED = Path(__file__).parent / "stored"
 FIRST = STORED / "release-0.2.0"  # it holds the rows that all were trained on
-THIRD, FOURTH = STORED / "release-0.4.0", STORED / "release-0.5.0"
+THIRD, FOURTH, FIFTH = (STORED / f"release-0.{minor}.0" for minor in (4, 5, 6))
 PICKLES = sorted(path.stem for path in FIRST.glob("pickles/*") if path.stem != "unfitted")
 
 
@@ -181,3 +181,19 @@ def test_a_stopped_run_keeps_its_standardised_flags(tmp_path, monkeypatch):
     assert old.about["converged"]
     assert old.schema.inputs[1].scale == pytest.approx(0.4, abs=0.05)
     assert (new.schema.inputs[1].shift, new.schema.inputs[1].scale) == (0, 1)
+
+
+@pytest.mark.parametrize("run", ["text", "one_class", "letters", "embedded", "images"])
+def test_runs_of_version_5_predict(run, command, monkeypatch):
+    monkeypatch.chdir(FIFTH)
+    printed = command(f"predict runs/{run} {'photos' if run == 'images' else 'new.csv'} --scores")
+    found, expected = map(pd.read_csv, (io.StringIO(printed), f"runs/{run}.csv"))
+    pd.testing.assert_frame_equal(found, expected, atol=5e-3)
+
+
+def test_a_stopped_run_and_a_pickle_of_version_5_open(tmp_path, monkeypatch):
+    work_in_a_copy(FIFTH, tmp_path, monkeypatch)
+    main(["fit", "--out", "stopped", "--resume", "--trainer.max_steps", "-1"])
+    rows, expected = pd.read_csv("new.csv"), pd.read_csv("runs/text.csv").label.tolist()
+    for model in (torchsvm.load("stopped"), pickle.loads(Path("text.pkl").read_bytes())):
+        assert model.predict(rows).tolist() == expected
