@@ -5,6 +5,8 @@ import logging
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,6 +76,13 @@ def test_a_fit_inside_a_slurm_job_and_another_programs_rank(tmp_path, monkeypatc
     before = state()
     assert SVC().fit(*rings(100)).score(*rings(100)) > 0.9
     assert state() == before
+
+
+def test_an_estimator_imports_no_lightning():
+    code = "import sys, torchsvm; torchsvm.tune([[0], [1]] * 9, [0, 1] * 9); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "torchsvm.training.fitting" in modules
+    assert not {"lightning", "torchmetrics"} & set(modules)
 
 
 def test_no_signal_handler_is_set(monkeypatch):

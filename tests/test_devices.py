@@ -159,13 +159,11 @@ def test_the_current_gpu_is_used_and_stays_current(accelerator, monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "set_device", lambda device: chosen.append(getattr(device, "index", device))
     )
-    with mock.patch.object(
-        Trainer, "fit", lambda self, *_, **__: chosen.append(self.device_ids[0])
-    ):
+    with mock.patch("torchsvm.training.fitting.Fitting", side_effect=KeyError) as fitting:
         for device in ("cuda", "cuda:1"):
-            torchsvm.training.fitting.fit(
-                torchsvm.settings.Settings(), torchsvm.SVMDataModule(), device
-            )
+            with pytest.raises(KeyError):
+                SVC(device=device).fit(*rows())
+    assert [call.args[3].index for call in fitting.call_args_list] == [3, 1]
     assert chosen == [3, 3, 1, 3]
 
 

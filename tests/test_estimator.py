@@ -19,12 +19,12 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import torchsvm
-from torchsvm import SVC, SVMDataModule
+from torchsvm import SVC
 from torchsvm.data import ArrayDataset, collect
 from torchsvm.settings import Settings
 from torchsvm.solvers.exact.solver import ExactSolver
 from torchsvm.solvers.plan import make_plan
-from torchsvm.tasks import Classification
+from torchsvm.tasks import Classification, task_of
 from torchsvm.training.fitting import fit
 
 NU_FAILURES = {"check_class_weight_classifiers": "no nu of 0.5 fits weights a million apart"}
@@ -336,7 +336,7 @@ def test_a_warm_start_ends_at_the_same_optimum():
     x, y = overlapping(900)
     data, start = ArrayDataset(x, y, 3), None
     for C in (0.1, 1, 10):
-        module = fit(Settings(C=C, tol=1e-3), SVMDataModule(data), start=start)
+        module = fit(Settings(C=C, tol=1e-3), data, task_of(y), start=start)
         start = module.solver.warm_start()
     expected = objective(SVC(C=10, tol=1e-3).fit(x, y), x, y, 10)
     assert objective(SVC.from_model(module.model), x, y, 10) == pytest.approx(expected, rel=0.005)

@@ -20,6 +20,7 @@ from torchsvm.nn.calibration import Calibration
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.settings import Settings
 from torchsvm.tasks import Classification
+from torchsvm.training.datamodule import task_of_schema
 from torchsvm.training.fitting import fit
 
 
@@ -64,7 +65,7 @@ def blobs(classes):
 
 def from_file(path, **options):
     data, _, schema = read_training_data(path, cache_dir=path.parent / "cache", **options)
-    return fit(Settings(max_iter=30), torchsvm.SVMDataModule(data, schema=schema)).model
+    return fit(Settings(max_iter=30), data, task_of_schema(schema), schema=schema).model
 
 
 def expansion(kernel, centres):

@@ -369,3 +369,16 @@ def test_a_monitor_gets_rows_to_watch(capsys):
     with pytest.raises(SystemExit):
         main([*command, "--data.holdout", "0"])
     assert "needs data.val or data.holdout" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"n_components": 16}, {"n_components": 16, "batch_size": 64}, {"features": "local"}],
+    ids=str,
+)
+def test_a_trainer_takes_the_same_steps_as_an_estimator(options):
+    x, y = overlapping(1500)
+    module, svc = SVMModule(**options), torchsvm.SVC(**options).fit(x, y)
+    Trainer(accelerator="cpu", **QUIET_TRAINER).fit(module, SVMDataModule((x, y)))
+    assert module.model.about["steps"] == svc.model_.about["steps"]
+    np.testing.assert_array_equal(module.model.probabilities(x), svc.model_.probabilities(x))

@@ -91,7 +91,7 @@ def test_sparse_text_either_side_of_the_switch(monkeypatch):
 def test_left_out_scores_are_those_of_real_refits(options):
     x, y = overlapping(60, 2)
     options |= {"gamma": 0.2}
-    found = fit(Settings(**options), torchsvm.SVMDataModule((x, y))).unseen.values[:, 0]
+    found = fit(Settings(**options), *SVC().training_rows(x, y, None)).unseen.values[:, 0]
     refits = (SVC(**options).fit(np.delete(x, i, 0), np.delete(y, i)) for i in range(0, 60, 3))
     scores = [svc.decision_function(x[[3 * i]])[0] for i, svc in enumerate(refits)]
     assert np.abs(found[::3] + scores).mean() < 0.06
@@ -126,7 +126,7 @@ def test_probability_is_honoured_by_every_way_to_fit():
     x = x.astype(np.float32)
     default, thorough = (SVC(probability=on).fit(x, y).predict_proba(x) for on in (False, True))
     assert np.abs(default - thorough).max() > 0.01
-    module = fit(Settings(probability=True), torchsvm.SVMDataModule((x, y)))
+    module = fit(Settings(probability=True), *SVC().training_rows(x, y, None))
     np.testing.assert_allclose(module.model.probabilities(x), thorough, atol=1e-5)
     head = torchsvm.fit_head(nn.Identity(), [(x, y)], probability=True)
     shares = head.calibration(head(torch.tensor(x)))

@@ -186,12 +186,12 @@ SETTINGS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:training stopped after 3 steps")
 @pytest.mark.parametrize("case", SETTINGS)
 def test_a_stopped_fit_resumes_exactly(case, tmp_path, device):
     (settings, y), weights = SETTINGS[case], []
     for steps, checkpoint in ((-1, None), (3, None), (-1, tmp_path / "last.ckpt")):
         module = SVMModule(**settings)
-        module.is_trial = True
         trainer = Trainer(accelerator=device.type, devices=1, **QUIET_TRAINER, max_steps=steps)
         trainer.fit(module, SVMDataModule((X[:1500], y[:1500])), ckpt_path=checkpoint)
         trainer.save_checkpoint(tmp_path / "last.ckpt")

@@ -51,8 +51,6 @@ def __getattr__(name: str) -> Any:
         return import_quickly(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _HOMES[name].startswith("estimators") and name != "load":  # its user is about to train
-        import_quickly(f"{__name__}.training.fitting")
     return getattr(import_quickly(f"{__name__}.{_HOMES[name]}"), name)
 
 

@@ -1,5 +1,8 @@
 """What a device can do, and how much it holds."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -18,6 +21,20 @@ def solver_device(device: Device) -> torch.device:
     """Where solvers run. Apple's GPUs lack float64, `take` and `eigh`, so there it is the CPU."""
     device = torch.device(device or "cpu")
     return torch.device("cpu") if device.type == "mps" else device
+
+
+@contextmanager
+def as_current(device: torch.device) -> Iterator[torch.device]:
+    """Make a CUDA card the current one for a while. Gives the device with its index."""
+    if device.type != "cuda":
+        yield device
+        return
+    before = torch.cuda.current_device()
+    torch.cuda.set_device(index := before if device.index is None else device.index)
+    try:
+        yield torch.device("cuda", index)
+    finally:
+        torch.cuda.set_device(before)
 
 
 def in_float64(tensor: Tensor) -> Tensor:

@@ -1,13 +1,10 @@
 """Builds end-to-end training from a config."""
 
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -37,16 +34,12 @@ TUNING_RATE = 2e-5  # AdamW's own would undo what a pretrained network has learn
 SPREAD_ROWS = 1000
 
 
-def fitter(
-    module: NetworkModule, network: NetworkSettings, rows: Sources, trainer: Trainer
-) -> Callable[..., NetworkModule]:
-    loaders = loader(rows.train, network, shuffle=True), loader(rows.validation, network) or []
-
-    def run(checkpoint: Path | None) -> NetworkModule:
-        trainer.fit(module, *loaders, ckpt_path=checkpoint, weights_only=True)
-        return module
-
-    return run
+def loaders(network: NetworkSettings, rows: Sources) -> dict[str, Any]:
+    """As arguments of `Trainer.fit`."""
+    return {
+        "train_dataloaders": loader(rows.train, network, shuffle=True),
+        "val_dataloaders": loader(rows.validation, network) or [],
+    }
 
 
 def loader(source: Any, network: NetworkSettings, shuffle: bool = False) -> Any:
@@ -121,7 +114,8 @@ def warm_start(
         fit_intercept=settings.fit_intercept,
         memory_mb=settings.memory_mb,
     )
-    svm = fit(linear, features, device, is_trial=True).model.svm
+    task = features.task  # this opens the rows
+    svm = fit(linear, features.sets["train"], task, device, is_trial=True).model.svm
     weights = torch.cat([svm.coef.T, svm.bias[:, None]], 1).cpu()
     if features.schema is not None and features.schema.embedded:
         weights[:, :-1] /= torch.tensor(features.schema.embedding_divisors)

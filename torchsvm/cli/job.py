@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any
 
 import torch
 from jsonargparse import ArgumentParser, Namespace
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, LambdaCallback
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
@@ -31,7 +31,6 @@ from torchsvm.pretrained import Pretrained, load_pretrained
 from torchsvm.runs import open_model, pack_run
 from torchsvm.settings import Settings
 from torchsvm.tasks import Classification
-from torchsvm.training import fitting
 from torchsvm.training.checkpoints import (
     DATA_CHANGED,
     AtomicCheckpointIO,
@@ -40,6 +39,7 @@ from torchsvm.training.checkpoints import (
     rows_checksum,
 )
 from torchsvm.training.datamodule import SVMDataModule
+from torchsvm.training.module import SVMModule
 from torchsvm.training.network import NetworkModule
 from torchsvm.training.progress import Progress, monitored
 from torchsvm.training.quiet import without_lightning_advice
@@ -291,21 +291,21 @@ class Job:
                 "cannot resume: the run began under a release that scaled columns by their extreme "
                 "values too; start again with --overwrite"
             )
-        fit: Callable[..., Any]
+        module: LightningModule
         if self.is_end_to_end:
-            fit = end_to_end.fitter(
-                self._network_module(), self.network, self.sources, self.trainer
-            )
+            module = self._network_module()
+            rows = end_to_end.loaders(self.network, self.sources)
         else:
             self.datamodule.setup()
-            fit = partial(fitting.fit, self.settings, self.datamodule, self.trainer)
+            module, rows = SVMModule(**vars(self.settings)), {"datamodule": self.datamodule}
+        checkpoint = self.folder.checkpoint if resumes else None
         try:
             with (
                 processes.without_slurm_detection(),
                 self.checkpoints.blamed() if resumes else nullcontext(),
                 processes.naming_dead_ranks(self.trainer, advice),
             ):
-                module = fit(checkpoint=self.folder.checkpoint if resumes else None)
+                self.trainer.fit(module, **rows, ckpt_path=checkpoint, weights_only=True)
         except Stopped:
             self._say(f"Stopped. {advice}")
             raise
@@ -341,7 +341,7 @@ class Job:
             self.summary["kept_step"] = checkpoint["global_step"]
             say(f"Keeping the model of step {checkpoint['global_step']:,}, from {best}")
             if self.settings.probability:
-                module.calibrate()
+                module.fitting.calibrate()
         if not self.is_end_to_end:
             return module.model
         svm, schema = SVM.of_head(module.to(self.device).head), self.sources.schema

@@ -17,7 +17,7 @@ from torchsvm.model.fitted import Model
 from torchsvm.runs import through
 from torchsvm.settings import Settings
 from torchsvm.tasks.tally import Tally
-from torchsvm.training.datamodule import SVMDataModule
+from torchsvm.training.datamodule import task_of_schema
 from torchsvm.training.fitting import fit
 
 SAMPLED_ROWS = 2000  # enough to tell a model from a guess, and quick to score
@@ -53,12 +53,14 @@ class Judge:
 
     def _of_folds(self, settings: Settings, device: Device) -> Tally:
         task, tally = self.model.task, self.model.task.tally()
+        schema = self.splits.schema
+        assert schema is not None
+        # Probabilities rank the rows of more than two classes.
+        how: dict[str, Any] = {"schema": schema, "is_trial": True, "calibrates": task.strata > 2}
         for train, held in sources.file_folds(
             self.data, settings.task, settings.seed, self.splits.embedder
         ):
-            rows = SVMDataModule(train, schema=self.splits.schema)
-            # Probabilities rank the rows of more than two classes.
-            trial = fit(settings, rows, device, is_trial=True, calibrates=task.strata > 2).model
+            trial = fit(settings, train, task_of_schema(schema), device, **how).model
             trial.tally(self._batches("holdout", held), tally)
             self.on_scored("holdout", trial, held)
             self.folds += 1

@@ -25,6 +25,8 @@ from torchsvm.nn.local import LocalSVM
 from torchsvm.nn.svm import SVM
 from torchsvm.settings import Settings
 from torchsvm.tasks import Task, task_of
+from torchsvm.training.fitting import fit
+from torchsvm.training.incremental import learn_more, memory_of
 
 FLOATS = [np.float32, np.float64]
 DENSE_ENOUGH = 0.1  # of a sparse matrix's entries; filled in, it is at most five times the size
@@ -58,15 +60,10 @@ class Estimator(BaseEstimator):
 
     def fit_rows(self, data: Dataset, task: Task, device: Any, **how: Any) -> Self:
         """`fit`, for what `training_rows` gave."""
-        from torchsvm.training.datamodule import SVMDataModule
-        from torchsvm.training.fitting import fit
-        from torchsvm.training.incremental import memory_of
-
         how |= {"progress": bool(self.verbose), "calibrates": self.CALIBRATES}
-        module = fit(self.settings(task), SVMDataModule(data, task=task), device, **how)
-        return self._adopt(
-            module.model.to(device), memory_of(module) if hasattr(self, "partial_fit") else None
-        )
+        fitting = fit(self.settings(task), data, task, device, **how)
+        memory = memory_of(fitting) if hasattr(self, "partial_fit") else None
+        return self._adopt(fitting.model.to(device), memory)
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. A new ``device`` also moves a fitted model."""
@@ -198,8 +195,6 @@ class Estimator(BaseEstimator):
         return validate_data(self, X, y, reset=reset, multi_output=are_several, **_row_checks(X))
 
     def _fit_more(self, X: Any, y: Any, weight: Any, task: Task | None) -> Self:
-        from torchsvm.training.incremental import learn_more
-
         is_first, device = not self.__sklearn_is_fitted__(), self._device_for(X)
         settings = self.settings()
         data, task = self.training_rows(X, y, weight, task, reset=is_first)

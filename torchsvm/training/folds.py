@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,6 @@ from torchsvm.solvers.local.partition import partition
 from torchsvm.solvers.local.solver import blank_svm
 from torchsvm.solvers.plan import Plan, make_kernel, make_plan, solver_settings
 from torchsvm.tasks import Task
-from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.fitting import fit
 
 MAX_FOLDED_BYTES = 1 << 29  # every fold copies its rows
@@ -99,10 +98,10 @@ def _row_fold(
         if (last.kernel, last.gamma) != (settings.kernel, settings.gamma):
             start = memo.gram = None
         start = start if last.C < settings.C else None
-        rows = SVMDataModule(train, task=task)
-        module = fit(settings, rows, device, start=start, is_trial=True, calibrates=calibrates)
-        last, start = settings, module.solver.warm_start()
-        return module.model
+        how: dict[str, Any] = {"start": start, "is_trial": True, "calibrates": calibrates}
+        fitting = fit(settings, train, task, device, **how)
+        last, start = settings, fitting.solver.warm_start()
+        return fitting.model
 
     return Fold(model, data.take(held))
 

@@ -10,7 +10,6 @@ from torchsvm.data.collect import collect, indexed_task
 from torchsvm.model.head import FittedHead, as_head
 from torchsvm.nn.backbones import as_pair, extract
 from torchsvm.settings import Settings
-from torchsvm.training.datamodule import SVMDataModule
 from torchsvm.training.fitting import fit
 
 
@@ -35,5 +34,5 @@ def fit_head(backbone: nn.Module, loader: Iterable[Any], **settings: Any) -> Fit
     find_task, has_targets = partial(indexed_task, name=checked.task), checked.task != "one_class"
     data, task = collect(extract(backbone, batches), find_task, has_targets)
     device = next((parameter.device for parameter in backbone.parameters()), None)
-    model = fit(checked, SVMDataModule(data, task=task), device).model
+    model = fit(checked, data, task, device).model
     return as_head(model.to(device))

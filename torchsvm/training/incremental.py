@@ -19,9 +19,7 @@ from torchsvm.solvers import State
 from torchsvm.solvers.local.correction import corrected
 from torchsvm.solvers.plan import Plan, make_plan
 from torchsvm.tasks.unseen import Unseen
-from torchsvm.training.datamodule import SVMDataModule
-from torchsvm.training.fitting import fit
-from torchsvm.training.module import SVMModule
+from torchsvm.training.fitting import Fitting, fit
 
 
 def learn_more(
@@ -48,13 +46,11 @@ def learn_more(
             svm, seen = corrected(plan, model.svm, start["seen"], data)
         new, state = replace(model, svm=svm), {"seen": seen}
     else:
-        if model.support is None:
-            rows = SVMDataModule(data, task=model.task)
-            how: dict[str, Any] = {"feed": "one pass", "start": start, "choices": choices}
-        else:
-            rows, how = SVMDataModule(_after_support(model, start, data), task=model.task), {}
-        module = fit(own, rows, device, is_trial=True, **how)
-        new, plan, state = module.model, module.solver.outcome, module.solver.memory()
+        how: dict[str, Any] = {"feed": "one pass", "start": start, "choices": choices}
+        if model.support is not None:
+            data, how = _after_support(model, start, data), {}
+        fitting = fit(own, data, model.task, device, is_trial=True, **how)
+        new, plan, state = fitting.model, fitting.solver.outcome, fitting.solver.memory()
         if unseen and start.get("spread"):  # the scores grow as the model learns
             unseen = unseen.scaled(state["spread"] / start["spread"])
     if unseen is not None:
@@ -63,10 +59,10 @@ def learn_more(
     return new, _memory(plan, state, unseen, learned[-REMEMBERED_ROWS:].clone())
 
 
-def memory_of(module: SVMModule) -> State:
+def memory_of(fitting: Fitting) -> State:
     """What `learn_more` needs besides the model, as tensors and plain values."""
-    solver, learned = module.solver, torch.from_numpy(last_row_hashes(module.data))
-    return _memory(solver.outcome, solver.memory(), module.unseen, learned)
+    solver, learned = fitting.solver, torch.from_numpy(last_row_hashes(fitting.data))
+    return _memory(solver.outcome, solver.memory(), fitting.unseen, learned)
 
 
 def _memory(plan: Plan, solver: State, unseen: Unseen | None, learned: Tensor) -> State:

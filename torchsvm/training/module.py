@@ -1,20 +1,18 @@
-"""The LightningModule that every fit runs through."""
+"""The LightningModule through which a Trainer takes the steps of a fit."""
 
 import inspect
 import json
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from torchsvm.data import Batch, Dataset
+from torchsvm.data import Batch
 from torchsvm.data.collect import collect, split_batch
 from torchsvm.devices import solver_device
 from torchsvm.linalg import full_precision
@@ -22,27 +20,18 @@ from torchsvm.model.fitted import Model
 from torchsvm.model.model_file import save_model
 from torchsvm.model.packing import pack, prefixed, unpack
 from torchsvm.settings import Settings
-from torchsvm.solvers import Solver, State, make_solver
-from torchsvm.solvers.pilot import piloted
-from torchsvm.solvers.plan import Feed, for_loader, make_plan
+from torchsvm.solvers import Solver
 from torchsvm.strata import strata_of
 from torchsvm.tasks import OneClass, Task, task_of
-from torchsvm.tasks.unseen import Unseen
 from torchsvm.training import resuming
-from torchsvm.training.calibrating import (
-    BRIEF,
-    THOROUGH,
-    held_out_scores,
-    own_scores,
-    sample_scores,
-    trial_scores,
-)
 from torchsvm.training.datamodule import SVMDataModule
+from torchsvm.training.fitting import Fitting
 from torchsvm.training.progress import log_mean, log_progress
 from torchsvm.training.ranks import ranks_of
 from torchsvm.training.resuming import SolverOptimizer
 
 MODEL = "model."  # before the names of the model's tensors in a state dict
+UNFITTED = "this SVMModule has not been fitted"
 
 
 class SVMModule(LightningModule):
@@ -54,17 +43,7 @@ class SVMModule(LightningModule):
     Args:
         settings: Any fields of `torchsvm.settings.Settings`, which `SVC` takes too. A checkpoint
             supplies those that are not given.
-
-    Attributes:
-        start: A solver's `warm_start`, or its `memory` if `feed` is one pass.
-        choices: The plan's choices, if an earlier fit has made them.
-        is_trial: Only its predictions matter, so it does not warn.
-        calibrates: Whether `model` gets probabilities, if its task has any.
-        unseen: The scores that calibrated `model`.
     """
-
-    solver: Solver
-    unseen: Unseen | None = None
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()
@@ -74,22 +53,25 @@ class SVMModule(LightningModule):
         self.automatic_optimization = False
         # The model's shape depends on the data. This carries its device and dtype until then.
         self.anchor = nn.Parameter(torch.zeros(1))
-        self.feed: Feed = "solver"
-        self.start: State | None = None
-        self.choices: dict[str, Any] | None = None
-        self.is_trial, self.calibrates = False, True
-        self._model: Model | None = None  # as of the present step
-        self._tried: tuple[int, Model] | None = None  # the step and the model of the last trials
+        self._fitting: Fitting | None = None
+        self._loaded: Model | None = None  # from a state dict, before any fit
         self._resumed: resuming.Origin | None = None
         self._rows_id = 0  # of the dataset or loader that the solver was built on
 
     @property
     def model(self) -> Model:
         """The model as it stands, with probabilities. Its ``svm`` is the `nn.Module`."""
-        model = self._snapshot()
-        if model.calibration is None and hasattr(self, "solver"):
-            self.calibrate(is_final=self.solver.should_stop)
-        return model
+        return self._snapshot() if self._fitting is None else self._fitting.model
+
+    @property
+    def fitting(self) -> Fitting:
+        if self._fitting is None:
+            raise AttributeError(UNFITTED)
+        return self._fitting
+
+    @property
+    def solver(self) -> Solver:
+        return self.fitting.solver
 
     @property
     def progress(self) -> dict[str, float]:
@@ -104,27 +86,6 @@ class SVMModule(LightningModule):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model for `torchsvm.load`, in place of any model in that folder."""
         save_model(self.model, folder)
-
-    def calibrate(self, is_final: bool = True) -> None:
-        """Fit the present model's probabilities."""
-        model, solver = self._snapshot(), self.solver
-        if not solver.plan.is_calibrated:
-            return
-        is_thorough = is_final and self.settings.probability
-        with torch.inference_mode(False), full_precision(solver.like.device):
-            unseen = held_out_scores(model, solver, self.data)
-            # The solver's own scores are of rows whose group it has trained on.
-            if unseen is None and not is_thorough and self.data.groups is None:
-                unseen = own_scores(model, solver, self.data)
-            if unseen is None:
-                # Trials take time, so a run in progress repeats them when its steps have doubled.
-                if not is_final and self._tried and solver.steps < 2 * self._tried[0]:
-                    model.calibration = self._tried[1].calibration
-                    return
-                unseen = trial_scores(model, solver, self.data, THOROUGH if is_thorough else BRIEF)
-                self._tried = solver.steps, model
-            self.unseen = unseen
-            model.calibration = model.task.calibrate(unseen, solver.plan.is_weighted)
 
     def setup(self, stage: str) -> None:
         self._show_model_to_data(stage != "fit")
@@ -141,26 +102,18 @@ class SVMModule(LightningModule):
         # A Trainer that is called again goes on from its step, so on the same rows the solver does.
         goes_on = trainer.global_step and not resumed and id(rows) == self._rows_id
         if not goes_on:
-            with full_precision(self.device):
-                self._set_up(source, resumed)
+            self._fitting = self._new_fitting(source, resumed)
         self._rows_id = id(rows)
         if source is not None:
             source.solver_batches = SolverBatches(self.solver)
-        return SolverOptimizer(self.anchor, self.solver, self.data)
-
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        return super().transfer_batch_to_device(batch, solver_device(device), dataloader_idx)
+        return SolverOptimizer(self.anchor, self.solver, self.fitting.data)
 
     def training_step(self, batch: Any, batch_index: int) -> None:
-        solver, before = self.solver, self.solver.steps
-        step = partial(solver.step, _encoded(batch, solver.task))
+        own = batch.batch if isinstance(batch, Drawn) else _encoded(batch, self.solver.task)
+        step = partial(self.fitting.step, own)
         with full_precision(self.device):
             self.optimizers().step(closure=step)  # type: ignore[union-attr]
-        if solver.steps != before:
-            self._model = None
-        self.trainer.should_stop |= solver.should_stop
+        self.trainer.should_stop |= self.solver.should_stop
         log_progress(self, self.global_step)
 
     def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
@@ -175,24 +128,8 @@ class SVMModule(LightningModule):
         return model.answers(x.flatten(1) if isinstance(x, Tensor) else x).tolist()
 
     def on_fit_end(self) -> None:
-        from sklearn.exceptions import ConvergenceWarning
-
-        solver, model, trainer = self.solver, self._snapshot(), self.trainer
-        if self.is_trial:
-            return
-        if model.calibration is None or not solver.should_stop:
-            self.calibrate()
-        message = solver.caveat
-        is_meant = any(
-            stop.wait_count >= stop.patience for stop in trainer.early_stopping_callbacks
-        )
-        if not (solver.converged or is_meant or self.feed == "one pass"):
-            easier = "lower C" if self.settings.nu is None else "raise nu"
-            advice = f"raise max_iter or tol, {easier}, or scale the features"
-            advice = advice if solver.should_stop else "one of the Trainer's limits ended it"
-            message = f"training stopped after {solver.steps:,} steps, unconverged: {advice}"
-        if message and trainer.is_global_zero:
-            warnings.warn(message, ConvergenceWarning, stacklevel=1)
+        stops = self.trainer.early_stopping_callbacks
+        self.fitting.finish(is_meant=any(stop.wait_count >= stop.patience for stop in stops))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if "classifier" in checkpoint:  # where releases up to 0.2.0 kept the model
@@ -208,13 +145,16 @@ class SVMModule(LightningModule):
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
-        if self._model is not None or hasattr(self, "solver"):
+        if self._is_fitted:
             state.update({prefix + k: v for k, v in _as_state(*pack(self.model)).items()})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """The model takes its shape from the state, so any module of this class can load it."""
         if tensors := prefixed(state, prefix + MODEL):
-            self._model = self._unpacked(tensors)
+            if self._fitting is None:
+                self._loaded = self._unpacked(tensors)
+            else:
+                self._fitting.current = self._unpacked(tensors)
             self._show_model_to_data(self._trainer is not None and self.trainer.state.fn != "fit")
         others = {k: v for k, v in state.items() if not k.startswith(prefix + MODEL)}
         super()._load_from_state_dict(others, prefix, *rest)
@@ -224,64 +164,37 @@ class SVMModule(LightningModule):
         description = json.loads(state["description"].cpu().numpy().tobytes())
         return unpack(description, {name: value.clone() for name, value in state.items()}, kernel)
 
-    def _set_up(self, source: SVMDataModule | None, resumed: resuming.Origin | None) -> None:
-        """Plan the fit, and build its solver."""
-        trainer, feed = self.trainer, self.feed if source else "loader"
-        has_targets = self.settings.task != OneClass.name
-        self.data: Dataset
-        task: Task
+    def _new_fitting(
+        self, source: SVMDataModule | None, resumed: resuming.Origin | None
+    ) -> Fitting:
+        how: dict[str, Any] = {"ranks": ranks_of(self.trainer), "dtype": self.anchor.dtype}
         if source is not None:
-            self.data, task, self.schema = source.sets["train"], source.task, source.schema
+            data, task, how["schema"] = source.sets["train"], source.task, source.schema
         else:
-            find_task, self.schema = partial(task_of, name=self.settings.task), None
-            self.data, task = collect(trainer.train_dataloader or [], find_task, has_targets)
+            loader, name = self.trainer.train_dataloader or [], self.settings.task
+            data, task = collect(loader, partial(task_of, name=name), name != OneClass.name)
+            first = split_batch(next(iter(loader)), name != OneClass.name)
+            how |= {"feed": "loader", "loader_rows": len(first[1])}
         # Tuners set an option by editing hparams.
         recorded = self.settings.arguments().items()
         edited = {k: self.hparams[k] for k, v in recorded if self.hparams.get(k, v) != v}
         self.settings = replace(self.settings, **edited)
         if resumed:
             resuming.refuse_other_settings(self.settings, resumed.settings)
-        choices = resumed.choices if resumed else self.choices
-        plan = make_plan(self.settings, task, self.data, self.anchor.dtype, feed, choices)
-        ranks, device = ranks_of(trainer), solver_device(self.device)
-        plan = piloted(plan, self.settings, self.data, device, ranks)
-        plan = replace(plan, is_calibrated=self.calibrates and task.is_calibrated)
-        if source is None:
-            first = next(iter(trainer.train_dataloader or []))
-            plan = for_loader(plan, len(split_batch(first, has_targets)[1]))
-        self.solver = make_solver(plan, self.data, device, ranks, self.start)
-        self._model = self._tried = None
+            how["choices"] = resumed.choices
+        return Fitting(self.settings, data, task, solver_device(self.device), **how)
+
+    @property
+    def _is_fitted(self) -> bool:
+        return self._fitting is not None or self._loaded is not None
 
     def _snapshot(self) -> Model:
         """The model as it stands, perhaps without probabilities."""
-        if self._model is not None:
-            return self._model
-        if not hasattr(self, "solver"):
-            raise RuntimeError("this SVMModule has not been fitted")
-        solver = self.solver
-        with torch.inference_mode(False), full_precision(solver.like.device):
-            svm, support, expansion = solver.machine()
-        if not all(weights.sum().isfinite() for weights in svm.parameters(recurse=False)):
-            raise ValueError(
-                "training gave NaN or infinite weights: scale the features. With an indefinite "
-                "kernel such as sigmoid, the squared hinge may have no minimum: use the hinge"
-            )
-        task = solver.task.aligned(partial(sample_scores, Model(solver.task, svm), self.data))
-        svm.units = task.units
-        self._model = Model(
-            task, svm, None, self.schema, support, expansion, is_sparse=self.data.is_sparse
-        )
-        self._model.about = {
-            "model": solver.outcome.describe(),
-            "steps": solver.steps,
-            "converged": solver.converged,
-            "settings": self.settings.plain(),
-        }
-        if support is not None:
-            strata = self.data.strata_of(support.numpy(force=True))
-            sizes = np.bincount(strata, minlength=solver.task.strata)
-            self._model.about["support_sizes"] = sizes.tolist()
-        return self._model
+        if self._fitting is not None:
+            return self._fitting.snapshot()
+        if self._loaded is None:
+            raise RuntimeError(UNFITTED)
+        return self._loaded
 
     def _evaluate(self, split: str, batch: Any) -> None:
         model = self._snapshot()
@@ -303,8 +216,14 @@ class SVMModule(LightningModule):
     def _show_model_to_data(self, is_scored: bool) -> None:
         """Outside a fit, rows must be encoded as the model's own were."""
         if source := self._data_module():
-            is_fitted = self._model is not None or hasattr(self, "solver")
-            source.scored_model = self._snapshot() if is_scored and is_fitted else None
+            source.scored_model = self._snapshot() if is_scored and self._is_fitted else None
+
+
+class Drawn:
+    """Hides a batch from Lightning, which would move it to where the solver may not be."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
 
 
 class SolverBatches:
@@ -321,7 +240,7 @@ class SolverBatches:
         while True:
             with full_precision(self.solver.like.device):
                 batch = next(batches)
-            yield batch
+            yield Drawn(batch)
 
     def state_dict(self) -> dict[str, Any]:
         """Empty: the next batch follows from the solver's state, so resuming is exact."""
@@ -332,8 +251,8 @@ class SolverBatches:
 
 
 def _encoded(batch: Any, task: Task) -> Any:
-    """A batch of a user's loader as solvers take it. Their own batches already are."""
-    if isinstance(batch, Batch) or (isinstance(batch, Tensor) and not batch.is_floating_point()):
+    """A batch of a user's loader as solvers take it. A data module's already are."""
+    if isinstance(batch, Batch):
         return batch
     x, targets, *weight = split_batch(batch, has_targets=task.name != OneClass.name)
     return Batch(x, task.encode(targets), *weight)
