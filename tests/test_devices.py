@@ -2,6 +2,7 @@
 
 import pickle
 from contextlib import nullcontext
+from itertools import islice
 from unittest import mock
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import nn
 import torchsvm
 from torchsvm import SVC, SVR, OneClassSVM
 from torchsvm.tiles.dense import Tiles
+from torchsvm.training.fitting import Fitting
 from torchsvm.training.quiet import QUIET_TRAINER
 
 IS_THERE = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
@@ -205,3 +207,16 @@ def test_a_full_card_is_explained(accelerator, command, monkeypatch):
     monkeypatch.setattr("torchsvm.solvers.exact.solver.ExactSolver.step", fail)
     np.savez("rows.npz", **dict(zip("xy", rows(), strict=True)))
     assert "model.memory_mb" in command("fit --data.train rows.npz", fails=True)
+
+
+def test_the_host_waits_once_in_most_exact_steps_and_seldom_in_sgd():
+    x, y = overlapping(6000, 2)
+    for options, most in (({"batch_size": 128}, 1), ({"batch_size": 64, "n_components": 16}, 0)):
+        with pytest.importorskip("pretend_device").pretend("cuda", count=True) as gpu:
+            svc, waits = SVC(**options), []
+            data, task = svc.training_rows(x.astype(np.float32), y, None)
+            solver = Fitting(svc.settings(), data, task, torch.device("cuda")).solver
+            for batch in islice(solver.batches(), 30):
+                solver.step(batch)
+                waits.append(gpu.waits.total())
+        assert np.median(np.diff(waits)) == most

@@ -126,6 +126,40 @@ def test_one_value_between_the_levels_is_not_lossless(stray, monkeypatch):
     assert byte_tiles(torchsvm.RBFKernel(0.1), x, torch.zeros(1), may_round=False) is None
 
 
+def table(rows, numbers, seed=0):
+    """One-hot columns, heavy-tailed numbers among them, and three classes."""
+    rng = np.random.default_rng(seed)
+    codes = rng.integers(20, size=(rows, 5))
+    flags = np.eye(20)[codes].reshape(rows, -1)
+    x = np.insert(flags, [7] * numbers, rng.standard_t(3, (rows, numbers)), 1)
+    return x.astype(np.float32), (codes[:, 0] + (x[:, 7] > 0.5)) % 3
+
+
+@needs_integers
+@pytest.mark.parametrize("gamma", [0.02, 0.6])  # on each side of the limit for factors
+@pytest.mark.parametrize("numbers", [0, 3])
+def test_sums_over_flags_match_the_kernel(numbers, gamma):
+    (x, _), kernel, coef = table(600, numbers), torchsvm.RBFKernel(gamma), torch.randn(1, 2, 600)
+    tiles, rows = byte_tiles(kernel, x, torch.zeros(1), may_round=False)
+    assert isinstance(tiles, eight_bit.FlagTiles) == bool(numbers)
+    expected = coef.double() @ kernel.double()(*[torch.from_numpy(x).double()] * 2)
+    found = tiles.expand(coef, tiles.as_centres(rows[None]), rows[None])
+    torch.testing.assert_close(found, expected.float(), atol=2e-4, rtol=0)
+
+
+@needs_integers
+@pytest.mark.parametrize("stray", [None, 0.37, 2.0, -1.0, 1e30])
+@pytest.mark.parametrize("numbers", [0, 3])
+def test_predicting_in_bytes_changes_no_score(numbers, stray):
+    svc, (x, _) = torchsvm.SVC().fit(*table(900, numbers)), table(400, numbers, seed=1)
+    x[399, 50] = x[399, 50] if stray is None else stray
+    scorer = Scorer(svc.module_)
+    found = scorer(x)
+    assert ("in_floats" in vars(scorer)) == (stray is not None)
+    expected = svc.module_.double().column_scores(torch.from_numpy(x).double())
+    torch.testing.assert_close(found.double(), expected.detach(), atol=1e-4, rtol=0)
+
+
 @needs_integers
 @pytest.mark.parametrize("width", [64, 301])
 def test_rounded_bytes_are_close_despite_a_large_column(width):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import numpy as np
 import onnxruntime
@@ -66,6 +67,12 @@ def test_nu_regression(options, device):
         return
     tube = model.model_.task.tube[0] * NUMBERS.std()
     assert np.mean(np.abs(model.predict(X) - NUMBERS) > tube) == pytest.approx(0.3, abs=0.06)
+
+
+def test_nu_is_kept_where_loose_solutions_lag_behind_the_tube():
+    model = NuSVR(C=5, nu=0.3, scale_target=True, random_state=8).fit(X, NUMBERS)
+    used = np.abs(model.dual_coef_).sum() / NUMBERS.std() / 5 / len(X)
+    assert used == pytest.approx(0.3, rel=0.06)
 
 
 @models
@@ -186,14 +193,15 @@ SETTINGS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:training stopped after 3 steps")
 @pytest.mark.parametrize("case", SETTINGS)
 def test_a_stopped_fit_resumes_exactly(case, tmp_path, device):
     (settings, y), weights = SETTINGS[case], []
     for steps, checkpoint in ((-1, None), (3, None), (-1, tmp_path / "last.ckpt")):
         module = SVMModule(**settings)
         trainer = Trainer(accelerator=device.type, devices=1, **QUIET_TRAINER, max_steps=steps)
-        trainer.fit(module, SVMDataModule((X[:1500], y[:1500])), ckpt_path=checkpoint)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "training stopped after 3 steps")
+            trainer.fit(module, SVMDataModule((X[:1500], y[:1500])), ckpt_path=checkpoint)
         trainer.save_checkpoint(tmp_path / "last.ckpt")
         weights.append(module.model.svm.coef)
     torch.testing.assert_close(weights[2], weights[0], rtol=0, atol=0)

@@ -12,6 +12,7 @@ from measuring import ROOT, machine
 COMMANDS = {
     "sets": "the public sets, beside scikit-learn's SVC and scikit-learn-intelex",
     "plot": "draw accuracy against fit time, from the figures of `sets`",
+    "tables": "one-hot tables, data with few support vectors, and tiny fits, beside peers",
     "matrix": "other kernels, settings, layouts, sizes and interfaces, beside peers",
     "tasks": "whole tasks: linear models, tuning, probabilities, tables and start-up",
     "other-tasks": "regression, outliers and several labels beside peers, and from files",

@@ -25,6 +25,7 @@ from torchsvm.nn.local import LocalSVM
 from torchsvm.nn.svm import SVM
 from torchsvm.settings import Settings
 from torchsvm.tasks import Task, task_of
+from torchsvm.training.deferred import Deferred, may_defer
 from torchsvm.training.fitting import fit
 from torchsvm.training.incremental import learn_more, memory_of
 
@@ -60,10 +61,14 @@ class Estimator(BaseEstimator):
 
     def fit_rows(self, data: Dataset, task: Task, device: Any, **how: Any) -> Self:
         """`fit`, for what `training_rows` gave."""
-        how |= {"progress": bool(self.verbose), "calibrates": self.CALIBRATES}
-        fitting = fit(self.settings(task), data, task, device, **how)
-        memory = memory_of(fitting) if hasattr(self, "partial_fit") else None
-        return self._adopt(fitting.model.to(device), memory)
+        settings = self.settings(task)
+        is_deferred = self.CALIBRATES and not how and may_defer(settings, data, task)
+        how |= {"progress": bool(self.verbose), "calibrates": self.CALIBRATES and not is_deferred}
+        fitting = fit(settings, data, task, device, **how)
+        memory = memory_of(fitting) if hasattr(self, "partial_fit") and not is_deferred else None
+        self._adopt(fitting.model.to(device), memory)
+        self._deferred: Deferred | None = Deferred(settings, data, task) if is_deferred else None
+        return self
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. A new ``device`` also moves a fitted model."""
@@ -141,6 +146,8 @@ class Estimator(BaseEstimator):
     @property
     def model_(self) -> Model:
         """The fitted model, which needs neither scikit-learn nor Lightning."""
+        if self._deferred and self._model.calibration is None:
+            self._model.calibration = self._deferred.calibration
         return self._model
 
     @property
@@ -159,7 +166,8 @@ class Estimator(BaseEstimator):
         """The model goes in its versioned format, so a pickle names none of the code inside."""
         state = dict(super().__getstate__())
         if "_model" in state:
-            state["_stored"] = pickles.store(state.pop("_model"), state.pop("_memory"))
+            state["_stored"] = pickles.store(self.model_, self._learned())
+            del state["_model"], state["_memory"], state["_deferred"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -170,7 +178,7 @@ class Estimator(BaseEstimator):
         elif "_stored" in state:
             state = dict(state)
             state["_model"], state["_memory"] = pickles.restore(state.pop("_stored"))
-        super().__setstate__(state)
+        super().__setstate__(state | {"_deferred": None} if "_model" in state else state)
 
     @classmethod
     def _arguments_for(cls, settings: dict[str, Any]) -> dict[str, Any]:
@@ -200,15 +208,16 @@ class Estimator(BaseEstimator):
         data, task = self.training_rows(X, y, weight, task, reset=is_first)
         if is_first:
             return self.fit_rows(data, task, device, feed="one pass")
-        if self._memory is None:  # starting afresh would silently throw the model away
+        if (learned := self._learned()) is None:  # starting afresh would throw the model away
             raise ValueError("partial_fit cannot go on from a loaded or converted model")
         device = self._model.svm.coef.device  # it learns where it is, wherever the rows are
-        known = self._model.to(solver_device(device))
-        model, memory = learn_more(settings, known, self._memory, data, solver_device(device))
+        known = self.model_.to(solver_device(device))
+        model, memory = learn_more(settings, known, learned, data, solver_device(device))
         return self._adopt(model.to(device), memory)
 
     def _adopt(self, model: Model, memory: dict[str, Any] | None) -> Self:
         self._model, self._memory = model, memory
+        self._deferred = None
         self.n_iter_: Any = model.about.get("steps", 0)
         self.converged_ = model.about.get("converged", True)
         if hasattr(self, "feature_names_in_"):
@@ -218,7 +227,13 @@ class Estimator(BaseEstimator):
     def _whole_model(self) -> Model:
         """One that predicts without the estimator."""
         check_is_fitted(self)
-        return self._model
+        return self.model_
+
+    def _learned(self) -> dict[str, Any] | None:
+        """What `partial_fit` needs besides the model."""
+        if self._deferred and hasattr(self, "partial_fit"):
+            return self._deferred.memory
+        return self._memory
 
     def _units(self) -> tuple[np.ndarray, np.ndarray]:
         """The scale and the shift from the model's outputs to scikit-learn's decision values."""

@@ -35,7 +35,7 @@ class Classifier(ClassifierMixin, Estimator):
     @property
     def classifier_(self) -> Model:
         """The same as `model_`."""
-        return self._model
+        return self.model_
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -36,7 +36,7 @@ class KernelClassifier(Classifier, KernelEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Calibrated probabilities. Without class weights, they agree with `predict`."""
         rows = self._rows(X)
-        probabilities = as_array(self._model.probabilities(rows))
+        probabilities = as_array(self.model_.probabilities(rows))
         if isinstance(self._model.task, Classification):
             probabilities /= probabilities.sum(1, keepdims=True)
         return probabilities

@@ -68,9 +68,8 @@ class Pairs:
         while first < len(negated):
             size = -int(negated[first])
             alike = int(negated.searchsorted(math.floor(-ALIKE * size), side="right"))
-            stop = min(alike, first + max(1, limits.rows // max(1, size)))
-            if size > limits.problem_rows:
-                stop = first + 1
+            rows = limits.large_rows if size > limits.problem_rows else limits.rows
+            stop = min(alike, first + max(1, rows // max(1, size)))
             stacks.append(partial(self._stack, outputs[first:stop], limits.small_rows))
             first = stop
         return stacks

@@ -101,14 +101,16 @@ class Pilot(NamedTuple):
 
 
 class StackLimits(NamedTuple):
-    """The most rows that a stack should hold, and that a problem may have to share one.
+    """The most rows that a stack should hold, by the size of its problems.
 
     Problems of at most `small_rows` rows are solved whole, so their rows may come in any order.
+    Those of over `problem_rows` share only a stack of up to `large_rows`.
     """
 
     rows: int
     problem_rows: float
     small_rows: int = 0
+    large_rows: int = 0
 
 
 class Task(ABC):

@@ -77,9 +77,13 @@ class Tiles:
 
     def _weighted_sum(self, coef: Tensor, centres: Any, rows: Any) -> Tensor:
         if coef.ndim == 3 and len(coef) > 1:
-            return coef @ self.tile(centres, rows)
+            return coef @ self._summed_tile(centres, rows)
         # This way round, each thread keeps to its own rows from the first product to the last.
-        return product(coef, self.tile(rows, centres))
+        return product(coef, self._summed_tile(rows, centres))
+
+    def _summed_tile(self, a: Any, b: Any) -> Tensor:
+        """`tile`, without any factors that `_add_terms` applies by itself."""
+        return self.tile(a, b)
 
 
 class DotTiles(Tiles):
@@ -106,7 +110,7 @@ class RBFTiles(Tiles):
         super().__init__(kernel, origin)
         self.scale = (2 * math.log2(math.e) * kernel.gamma.detach().to(origin)).sqrt()
 
-    def embed(self, x: Any) -> Tensor:
+    def embed(self, x: Any) -> Any:
         x = dense_like(x, self.origin)
         embedded = large_empty(len(x), x.shape[1] + 2, like=x)
         scaled = torch.sub(x, self.origin, out=embedded[:, :-2]).mul_(self.scale)

@@ -4,7 +4,7 @@ Pixels and flags lose nothing by it. For other rows, the solver checks that its 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from torchsvm.linalg import has_integer_product, integer_product, large_empty, product
 from torchsvm.nn.kernels import RBFKernel, traits_of
-from torchsvm.tiles.dense import SMALLEST_EXPONENT, Tiles
+from torchsvm.tiles.dense import SMALLEST_EXPONENT, RBFTiles, Tiles
+from torchsvm.tiles.origin import mean_without_outliers
 
 MIN_WIDTH, MAX_WIDTH = 64, 30_000  # narrower rows gain nothing; wider ones could overflow
 LOSSLESS = 1e-4  # of a step; dividing by 255 in float32 leaves less
@@ -21,60 +22,159 @@ COARSEST_STEP = 0.15  # in deviations of a typical column; outlying rows can cal
 WIDEST_STEP = 0.1  # in widths of the kernel; beside one huge value, all others would pass for zero
 ROTATED = 128  # columns that are mixed together; the rotation costs this much for each value
 BLOCK_VALUES = 1 << 18  # converted at once, so that they stay in the cache
+SMALL_EXPONENT = 8  # of a norm; float32 then rounds a kernel value by under a millionth
+FLAG_SHARE = 0.75  # of the columns; with fewer, the numbers' own product takes most of the time
+
+Turn = Callable[[Tensor], Tensor]
 
 
 class ByteTiles(Tiles):
     """Rows are int8 levels, then two int32 slots. A row keeps its squared norm in the first and a
     centre in the second, so that the slots add nothing to their product.
+
+    Args:
+        low, step: Each column's lowest level, and the distance between levels.
+        turn: What rows go through before they are rounded. Without it, they are not rounded.
     """
 
-    def __init__(self, kernel: RBFKernel, step: float, like: Tensor, is_lossless: bool) -> None:
-        super().__init__(kernel, like)
+    def __init__(
+        self, kernel: RBFKernel, low: Tensor, step: float, turn: Turn | None = None
+    ) -> None:
+        super().__init__(kernel, low.new_zeros(1, dtype=torch.float32))
+        self.low, self.step, self.turn, self.is_lossless = low, step, turn, turn is None
         self.scale = float(kernel.gamma) * step**2 * math.log2(math.e)
-        self.is_lossless = is_lossless
+
+    def embed(self, x: Any) -> Tensor | None:
+        """None, if they would have to be rounded and may not."""
+        width, first = len(self.low), 0
+        embedded = large_empty(len(x), -(-width // 4) * 4 + 8, like=self.low.to(torch.int8))
+        for block in _blocks(x):
+            rows = embedded[first : (first := first + len(block))]
+            place = ((self.turn(block) if self.turn else block) - self.low).div_(self.step)
+            level = place.round().clamp_(0, 255)
+            if self.is_lossless and not place.sub_(level).abs_().max() <= LOSSLESS:
+                return None
+            rows[:, :width], rows[:, width:] = level.sub_(128), 0
+            rows.view(torch.int32)[:, -2] = level.square_().int().sum(1, dtype=torch.int32)
+        return embedded
 
     def as_centres(self, rows: Tensor) -> Tensor:
-        return torch.cat([rows[..., :-8], rows[..., -4:], rows[..., -8:-4]], -1)
+        return _with_slots_swapped(rows)
 
     def tile(self, a: Tensor, b: Tensor) -> Tensor:
-        left, right = (x.view(torch.int32)[..., -2:].sum(-1, dtype=torch.int32) for x in (a, b))
         dots = integer_product(a, b)
-        torch.sub(left[..., None], dots, alpha=2, out=dots).add_(right[..., None, :])
-        return dots.to(self.origin.dtype).mul_(-self.scale).clamp_min_(SMALLEST_EXPONENT).exp2_()
+        torch.sub(_norms(a)[..., None], dots, alpha=2, out=dots).add_(_norms(b)[..., None, :])
+        return dots.float().mul_(-self.scale).clamp_min_(SMALLEST_EXPONENT).exp2_()
+
+    def _add_terms(self, sums: Tensor, coef: Tensor, centres: Tensor, rows: Tensor) -> None:
+        """Where it can, each side's norm is a factor outside the sum, which halves the passes."""
+        if not self._are_norms_small:
+            return super()._add_terms(sums, coef, centres, rows)
+        left, right = (_norms(x).mul(-self.scale).exp2_().unsqueeze(-2) for x in (centres, rows))
+        super()._add_terms(sums, coef * left, centres, rows)
+        sums *= right
+
+    def _summed_tile(self, a: Tensor, b: Tensor) -> Tensor:
+        if not self._are_norms_small:
+            return self.tile(a, b)
+        return integer_product(a, b).float().mul_(2 * self.scale).exp2_()
+
+    @property
+    def _are_norms_small(self) -> bool:
+        return self.scale * 128**2 * len(self.low) <= SMALL_EXPONENT
+
+
+class FlagTiles(RBFTiles):
+    """For columns of 0 and 1 beside a few numbers. Rows are the flags as int8, and then the bytes
+    of the numbers as `RBFTiles` embeds them, with the flags counted into their norm.
+    """
+
+    is_lossless = True
+
+    def __init__(self, kernel: RBFKernel, is_flag: Tensor, origin: Tensor) -> None:
+        self.flags, self.numbers = is_flag.nonzero()[:, 0], (~is_flag).nonzero()[:, 0]
+        super().__init__(kernel, origin[self.numbers])
+        self.width, self.weight = -(-len(self.flags) // 4) * 4, float(self.scale) ** 2
+
+    def embed(self, x: Any) -> Tensor | None:
+        """None, if a flag has another value."""
+        size, first = self.width + 4 * (len(self.numbers) + 2), 0
+        embedded = large_empty(len(x), size, like=self.flags.to(torch.int8))
+        for block in _blocks(x):
+            rows = embedded[first : (first := first + len(block))]
+            columns = self.flags.expand(len(block), -1)
+            flags = block.gather(1, columns)
+            numbers = super().embed(block[:, self.numbers])
+            numbers[:, -2] -= flags.sum(1) * (self.weight / 2)
+            rows[:, : flags.shape[1]], rows[:, flags.shape[1] : self.width] = flags, 0
+            rows[:, self.width :] = numbers.view(torch.int8)
+            if _off_flags(flags).max() != 0:
+                return None
+        return embedded
+
+    def as_centres(self, rows: Tensor) -> Tensor:
+        return _with_slots_swapped(rows)
+
+    def tile(self, a: Tensor, b: Tensor) -> Tensor:
+        dots = integer_product(*(x[..., : self.width].contiguous() for x in (a, b)))
+        a, b = (x[..., self.width :].contiguous().view(torch.float32) for x in (a, b))
+        return product(a, b).add_(dots, alpha=self.weight).clamp_(SMALLEST_EXPONENT, 0.0).exp2_()
 
 
 def byte_tiles(
     kernel: Any, x: Any, like: Tensor, may_round: bool
-) -> tuple[ByteTiles, Tensor] | None:
+) -> tuple[ByteTiles | FlagTiles, Tensor] | None:
     """Tiles and embedded rows, if they would be both fast and close."""
-    width = x.shape[1]
     suits = (
         traits_of(kernel).form == "gaussian"
         and isinstance(x, np.ndarray)
         and like.dtype == torch.float32
     )
-    if not (suits and MIN_WIDTH <= width <= MAX_WIDTH and has_integer_product(like.device)):
+    if not (suits and MIN_WIDTH <= x.shape[1] <= MAX_WIDTH and has_integer_product(like.device)):
         return None
-    blocks = torch.from_numpy(x).split(max(32, BLOCK_VALUES // width // 32 * 32))
-    per_width = math.sqrt(float(kernel.gamma))
+    for tiles in _candidates(kernel, x, may_round):
+        if (embedded := tiles.embed(x)) is not None:
+            return tiles, embedded
+    return None
+
+
+def _candidates(kernel: RBFKernel, x: np.ndarray, may_round: bool) -> Iterator[Any]:
+    blocks, per_width = _blocks(x), math.sqrt(float(kernel.gamma))
     low, step = _levels(blocks)
-    if step * per_width <= WIDEST_STEP and all(
-        _is_on_levels((block - low) / step) for block in blocks
-    ):
-        embedded = _in_bytes(blocks, len(x), low, step)
-        return ByteTiles(kernel, step, like, is_lossless=True), embedded
-    if not may_round:
-        return None
-    turn = _rotation(blocks[0])
-    low, step = _levels(map(turn, blocks))
-    deviation = float(turn(blocks[0]).var(0, correction=0).mean().sqrt())
-    if not (step * per_width <= WIDEST_STEP and step < COARSEST_STEP * deviation):
-        return None
-    embedded = _in_bytes(map(turn, blocks), len(x), low, step)
-    return ByteTiles(kernel, step, like, is_lossless=False), embedded
+    if step * per_width <= WIDEST_STEP:
+        yield ByteTiles(kernel, low, step)
+    if (_off_flags(blocks[0]) == 0).sum() >= MIN_WIDTH:
+        is_flag = torch.stack(list(map(_off_flags, blocks))).amax(0) == 0
+        origin = torch.from_numpy(mean_without_outliers(x)).float()
+        if is_flag.sum() >= max(MIN_WIDTH, FLAG_SHARE * len(is_flag)) and not is_flag.all():
+            yield FlagTiles(kernel, is_flag, origin)
+    if may_round:
+        turn = _rotation(blocks[0])
+        low, step = _levels(map(turn, blocks))
+        deviation = float(turn(blocks[0]).var(0, correction=0).mean().sqrt())
+        if step * per_width <= WIDEST_STEP and step < COARSEST_STEP * deviation:
+            yield ByteTiles(kernel, low, step, turn)
 
 
-def _rotation(sample: Tensor) -> Callable[[Tensor], Tensor]:
+def _blocks(x: np.ndarray) -> tuple[Tensor, ...]:
+    rows = torch.from_numpy(np.require(x, requirements=["C", "W"]))
+    return rows.split(max(32, BLOCK_VALUES // x.shape[1] // 32 * 32))
+
+
+def _off_flags(block: Tensor) -> Tensor:
+    """For each column, a number that is 0 only if all its values are 0 or 1."""
+    return (block - 1).mul_(block).abs_().amax(0)
+
+
+def _norms(embedded: Tensor) -> Tensor:
+    return embedded.view(torch.int32)[..., -2:].sum(-1, dtype=torch.int32)
+
+
+def _with_slots_swapped(rows: Tensor) -> Tensor:
+    return torch.cat([rows[..., :-8], rows[..., -4:], rows[..., -8:-4]], -1)
+
+
+def _rotation(sample: Tensor) -> Turn:
     """Keeps distances, and spreads large columns and outliers over many, so one step suits all."""
     origin, width = sample.mean(0).float(), sample.shape[1]
     groups = -(-width // ROTATED)
@@ -97,19 +197,3 @@ def _levels(blocks: Iterable[Tensor]) -> tuple[Tensor, float]:
     lows, highs = map(torch.stack, zip(*ends, strict=True))
     low = lows.amin(0)
     return low, float((highs.amax(0) - low).max()) / 255 or 1.0
-
-
-def _is_on_levels(position: Tensor) -> bool:
-    return bool((position - position.round()).abs_().max() <= LOSSLESS)
-
-
-def _in_bytes(blocks: Iterable[Tensor], count: int, low: Tensor, step: float) -> Tensor:
-    """All `count` rows as `ByteTiles` takes them."""
-    width, first = len(low), 0
-    embedded = large_empty(count, -(-width // 4) * 4 + 8, like=low.to(torch.int8))
-    for block in blocks:
-        rows = embedded[first : (first := first + len(block))].zero_()
-        level = (block - low).div_(step).round_().sub_(128)
-        rows[:, :width] = level
-        rows.view(torch.int32)[:, -2] = level.square_().int().sum(1, dtype=torch.int32)
-    return embedded

@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchsvm.functional.kernels import typical_row
-from torchsvm.linalg import product, rows_like, times
+from torchsvm.linalg import dense_like, product, rows_like, times
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.tiles.dense import BAND, Tiles, dense_tiles
+from torchsvm.tiles.eight_bit import byte_tiles
 from torchsvm.tiles.sparse import SparseTiles
 
 CHUNK_VALUES = 1 << 22  # of the rows or their scores: 16 MB, whatever the input's size
 LEAST_ROWS, MOST_SCORES = 256, 1 << 24  # fewer rows make slow products, but 64 MB is the limit
 SHORT_LINES = 128  # `index_add_` makes a call for each line, which many shorter ones do not repay
 SHARING_CLASSES, SHARING_WIDTH = 4, 64
+BYTE_ROWS = 256  # fewer rows, or centres, do not repay converting the others to 8 bits
 CLASS_COST = 1 << 13  # a turn of the loop over the classes, in kernel values
 
 
@@ -67,8 +70,7 @@ class Scorer:
         self.coef = model.coef.detach()
         if model.basis is None:
             return
-        self.tiles, self.centres = basis_tiles(model.basis, self.coef)
-        self.blocks: list[tuple[Tensor, Tensor, Any]] = []
+        self.blocks: list[tuple[Tensor, Tensor, slice]] = []  # a class's outputs, coef and centres
         if model.class_sizes is None:
             self.coef_by_output = self.coef.T.contiguous()
             return
@@ -80,8 +82,22 @@ class Scorer:
             rows = slice(first, first := first + size)
             if first - self.bands[-1][2] > BAND and self.blocks:
                 self.bands.append([len(self.blocks), 0, rows.start, 0])
-            self.blocks.append((columns, self.coef[rows].T.contiguous(), self.centres[rows]))
+            self.blocks.append((columns, self.coef[rows].T.contiguous(), rows))
             self.bands[-1][1::2] = len(self.blocks), first
+
+    @cached_property
+    def in_floats(self) -> tuple[Tiles, Any]:
+        assert self.model.basis is not None
+        return basis_tiles(self.model.basis, self.coef)
+
+    @cached_property
+    def in_bytes(self) -> tuple[Tiles, Tensor] | None:
+        """Tiles and centres in 8 bits, if that loses nothing."""
+        basis = self.model.basis
+        if not (isinstance(basis, KernelBasis) and self.coef.is_cpu) or basis.centres.is_sparse:
+            return None
+        found = byte_tiles(basis.kernel, basis.centres.numpy(force=True), self.coef, False)
+        return found and (found[0], found[0].as_centres(found[1]))
 
     def is_current(self, model: SVM) -> bool:
         """False once the model has been trained further, moved or replaced."""
@@ -98,22 +114,32 @@ class Scorer:
     def __call__(self, x: Any) -> Tensor:
         if self.model.basis is None:
             return times(rows_like(x, self.coef), self.coef) + self.bias.T
-        rows = self.tiles.embed(x)
+        tiles, centres, rows = self._embedded(x)
         if not self.blocks:
-            return self.tiles.expand(self.coef_by_output, self.centres, rows).add_(self.bias).T
+            return tiles.expand(self.coef_by_output, centres, rows).add_(self.bias).T
         values, sums = x.shape[0] * len(self.coef), 2 * x.shape[0] * len(self.bias)
         is_few = values <= CLASS_COST * len(self.blocks) and sums <= CHUNK_VALUES
         if values and (is_few or x.shape[0] == 1):
-            return self._few_rows(self.tiles.tile(rows, self.centres))
+            return self._few_rows(tiles.tile(rows, centres))
         scores = self.bias.repeat(1, x.shape[0])
-        for columns, terms in self._terms(rows):
+        for columns, terms in self._terms(tiles, centres, rows):
             if x.shape[0] < SHORT_LINES < len(columns):
                 scores.index_copy_(0, columns, terms.add_(scores.index_select(0, columns)))
             else:
                 scores.index_add_(0, columns, terms)
         return scores.T
 
-    def _terms(self, rows: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    def _embedded(self, x: Any) -> tuple[Tiles, Any, Any]:
+        """The fastest tiles that take these rows as they are, their centres, and the rows."""
+        are_many = min(x.shape[0], len(self.coef)) >= BYTE_ROWS and not hasattr(x, "indptr")
+        if are_many and self.in_bytes is not None:
+            tiles, centres = self.in_bytes
+            if (rows := tiles.embed(dense_like(x, self.coef).numpy(force=True))) is not None:
+                return tiles, centres, rows
+        tiles, centres = self.in_floats
+        return tiles, centres, tiles.embed(x)
+
+    def _terms(self, tiles: Tiles, centres: Any, rows: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """Each class's outputs, and its part of them. Small classes of wide rows share a tile,
         since their own products would be too thin to run at full speed.
         """
@@ -121,9 +147,9 @@ class Scorer:
             blocks = self.blocks[first:stop]
             is_shared = len(blocks) >= SHARING_CLASSES and self.model.in_features >= SHARING_WIDTH
             if not is_shared or (end - start) * rows.shape[0] > CHUNK_VALUES:
-                yield from ((own, self.tiles.expand(c, z, rows)) for own, c, z in blocks)
+                yield from ((own, tiles.expand(c, centres[z], rows)) for own, c, z in blocks)
                 continue
-            tile = self.tiles.tile(self.centres[start:end], rows)
+            tile = tiles.tile(centres[start:end], rows)
             parts = tile.split([coef.shape[1] for _, coef, _ in blocks])
             for (columns, coef, _), values in zip(blocks, parts, strict=True):
                 yield columns, coef @ values

@@ -26,6 +26,7 @@ from torchsvm.solvers.local.solver import blank_svm
 from torchsvm.solvers.plan import Plan, make_kernel, make_plan, solver_settings
 from torchsvm.tasks import Task
 from torchsvm.training.fitting import fit
+from torchsvm.training.side_by_side import Ready, fold_models
 
 MAX_FOLDED_BYTES = 1 << 29  # every fold copies its rows
 MAX_NU_ROWS = (
@@ -42,40 +43,53 @@ class Fold(NamedTuple):
 
 
 def make_folds(
-    settings: Settings, data: Dataset, task: Task, cv: Splits, device: Device, calibrates: bool
-) -> list[Callable[[], Fold]]:
-    """Makers of the folds, since each holds a copy of its rows."""
-    if isinstance(cv, Sequence):
-        fold = partial(_row_fold, task=task, device=device, calibrates=calibrates, memo=Memo())
-        return [partial(fold, data, *map(np.asarray, split)) for split in cv]
-    plan = make_plan(settings, task, data)
-    if plan.features == "local" and plan.task.nu is None:
-        return _cell_folds(plan, data, cv, solver_device(device), calibrates)
-    rng = np.random.default_rng(settings.seed)
-    size = MAX_FOLDED_BYTES * len(data) // max(1, data.nbytes)
-    size = min(size, MAX_NU_ROWS) if plan.features == "local" else size
-    rows = np.sort(rng.choice(len(data), size, False)) if size < len(data) else np.arange(len(data))
-    return row_folds(data, rows, task, cv, rng, settings.seed, device, calibrates)
-
-
-def row_folds(
+    settings: Settings,
+    grid: Sequence[Settings],
     data: Dataset,
-    rows: np.ndarray,
     task: Task,
-    count: int,
-    rng: np.random.Generator,
-    seed: int,
+    cv: Splits,
     device: Device,
     calibrates: bool,
 ) -> list[Callable[[], Fold]]:
-    """Of these `rows` alone."""
+    """Makers of the folds, since each holds a copy of its rows. `grid` is what they will train."""
+    plan, rng = make_plan(settings, task, data), np.random.default_rng(settings.seed)
+    if isinstance(cv, Sequence):
+        splits = [(np.asarray(kept), np.asarray(held)) for kept, held in cv]
+    elif plan.features == "local" and plan.task.nu is None:
+        return _cell_folds(plan, data, cv, solver_device(device), calibrates)
+    else:
+        size = MAX_FOLDED_BYTES * len(data) // max(1, data.nbytes)
+        size = min(size, MAX_NU_ROWS) if plan.features == "local" else size
+        rows = rng.choice(len(data), size, False) if size < len(data) else np.arange(len(data))
+        splits = split_rows(data, np.sort(rows), cv, rng, settings.seed)
+    with full_precision(torch.device("cpu")):
+        ready = [] if calibrates else fold_models(plan, data, splits, grid)
+    return row_folds(data, splits, task, device, calibrates, ready)
+
+
+def split_rows(
+    data: Dataset, rows: np.ndarray, count: int, rng: np.random.Generator, seed: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each fold's kept and held rows, among these alone."""
     if data.groups is None:
         fold_of = fold_numbers(data.strata_of(rows), count, rng)
     else:
         fold_of = group_folds(data.groups[rows], count, seed)
+    return [(rows[fold_of != k], rows[fold_of == k]) for k in np.unique(fold_of[fold_of >= 0])]
+
+
+def row_folds(
+    data: Dataset,
+    splits: Sequence[tuple[np.ndarray, np.ndarray]],
+    task: Task,
+    device: Device,
+    calibrates: bool = False,
+    ready: Sequence[Ready] = (),
+) -> list[Callable[[], Fold]]:
+    """`ready` has each fold's models that need no further training."""
     fold = partial(_row_fold, task=task, device=device, calibrates=calibrates, memo=Memo())
-    numbers = np.unique(fold_of[fold_of >= 0])
-    return [partial(fold, data, rows[fold_of != k], rows[fold_of == k]) for k in numbers]
+    pairs = zip(splits, ready or [{}] * len(splits), strict=True)
+    return [partial(fold, data, *split, ready=own) for split, own in pairs]
 
 
 def _row_fold(
@@ -86,6 +100,7 @@ def _row_fold(
     device: Device,
     calibrates: bool,
     memo: Memo,
+    ready: Ready,
 ) -> Fold:
     """Along C, a fit starts from the last one's coefficients and scores."""
     x, y, weight = data.take(kept)
@@ -95,6 +110,8 @@ def _row_fold(
 
     def model(settings: Settings) -> Model:
         nonlocal last, start
+        if (key := (settings.C, settings.gamma)) in ready:
+            return ready[key]
         if (last.kernel, last.gamma) != (settings.kernel, settings.gamma):
             start = memo.gram = None
         start = start if last.C < settings.C else None

@@ -13,7 +13,7 @@ from torchsvm.devices import Device
 from torchsvm.settings import Settings
 from torchsvm.solvers.plan import make_kernel
 from torchsvm.tasks import Task
-from torchsvm.training.folds import Fold, Splits, make_folds, row_folds
+from torchsvm.training.folds import Fold, Splits, make_folds, row_folds, split_rows
 from torchsvm.training.scoring import Scoring, usual_scoring
 
 DEFAULT_C = (0.1, 1.0, 10.0, 100.0, 1000.0)  # steps of ten lose little, and warm starts suit them
@@ -92,11 +92,11 @@ def search(
     candidates = [Candidate(c, g, scoring.name) for g in gammas for c in costs]
     if not candidates:
         raise ValueError("the search needs at least one value of C and of gamma")
-    for one in candidates:
-        replace(settings, **one.params)  # refuses a bad value before any time is spent
+    grid = [replace(settings, **one.params) for one in candidates]  # this refuses a bad value
     grids, racing = {"C": C, "gamma": gamma}, candidates
     is_open = {name: grids[name] is None and name in candidates[0].params for name in STEPS}
-    if not (folds := make_folds(settings, data, task, cv, device, scoring.needs_probabilities)):
+    folds = make_folds(settings, grid, data, task, cv, device, scoring.needs_probabilities)
+    if not folds:
         raise ValueError(NOTHING_TO_HOLD_OUT)
     with tqdm(desc="Searching", unit=" fits", delay=1, disable=not progress) as bar:
 
@@ -133,7 +133,8 @@ def is_clearly_better(
     rows = np.sort(rng.choice(len(data), min(len(data), COMPARED_ROWS), replace=False))
     scoring = usual_scoring(task, task.stratum_weights(one, data.stratum_sizes))
     candidates = [Candidate(None, None, scoring.name) for _ in range(2)]
-    for make_fold in row_folds(data, rows, task, COMPARED_FOLDS, rng, one.seed, device, False):
+    splits = split_rows(data, rows, COMPARED_FOLDS, rng, one.seed)
+    for make_fold in row_folds(data, splits, task, device):
         for candidate, settings in zip(candidates, (one, other), strict=True):
             candidate.add(scoring, make_fold(), settings)
     return bool(candidates[0].parts) and _is_behind(candidates[1], candidates[0], EDGE_ERRORS)

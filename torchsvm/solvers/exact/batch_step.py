@@ -7,6 +7,7 @@ that would take too many, the matrix is factorised instead.
 
 import math
 
+import torch
 from torch import Tensor
 
 from torchsvm.linalg import affine
@@ -18,33 +19,50 @@ TUBE_ITERATIONS_PER_ROOT = 10.0  # a regression keeps more of its rows between t
 # What `splitting_step` costs, in iterations of ours. Joint strategies pay mostly for projecting.
 MOST_ITERATIONS, MOST_JOINT_ITERATIONS = 200, 25
 CURVATURE_SHARE = 0.8  # momentum is stable down to three quarters of the true curvature
+CACHED_VALUES = 1 << 20  # of the Gram matrices that are iterated on together
 MOST_DAMPING = 4  # in diagonals; tiny coefficients would otherwise hold a step back
 
 
 def batch_step(
-    batch: Duals, gram: Tensor, bias: Tensor, rho: Tensor, slack: Tensor, is_convex: bool
-) -> Tensor:
-    """New coefficients for `batch`. It uses up `gram`. See `splitting_step` for `slack`."""
+    batch: Duals,
+    gram: Tensor,
+    bias: Tensor,
+    rho: Tensor,
+    slack: Tensor,
+    is_convex: bool,
+    like_condition: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """New coefficients for `batch`, and its condition number. It uses up `gram`.
+
+    See `splitting_step` for `slack`. A `like_condition` spares the wait for the batch's own.
+    """
     slope = batch.target - batch.scores - bias
     # By Gershgorin's theorem, the diagonal matrix of these sums is at least `gram`.
     curvature = gram.abs().sum(2)[:, None].mul_(CURVATURE_SHARE)
     # No direction matters that is flatter than `rho`, and the flattest is under the diagonal.
     diagonal = gram.diagonal(dim1=1, dim2=2).abs().mean()
     flattest = rho.minimum(diagonal)
-    condition = float((curvature / flattest).mean())
+    condition = (curvature / flattest).mean()
     per_root = ITERATIONS_PER_ROOT if batch.tube is None else TUBE_ITERATIONS_PER_ROOT
-    iterations = LEAST_ITERATIONS + per_root * math.sqrt(condition)
+    iterations = LEAST_ITERATIONS + per_root * math.sqrt(like_condition or condition)
     affordable = MOST_JOINT_ITERATIONS if batch.sums_to_zero else MOST_ITERATIONS
     if not math.isfinite(iterations) or (is_convex and iterations > affordable):
-        return splitting_step(batch, gram, slope, rho.minimum(MOST_DAMPING * diagonal), slack)
+        damping = rho.minimum(MOST_DAMPING * diagonal)
+        return splitting_step(batch, gram, slope, damping, slack), condition
     curvature = curvature.maximum(rho / 100)
-    return momentum_step(batch, gram, slope, curvature, int(min(iterations, affordable)))
+    return momentum_step(batch, gram, slope, curvature, int(min(iterations, affordable))), condition
 
 
 def momentum_step(
     batch: Duals, gram: Tensor, slope: Tensor, curvature: Tensor, iterations: int
 ) -> Tensor:
     """Nesterov's accelerated projected gradient, with a step size for each row."""
+    depth = max(2, CACHED_VALUES // gram[0].numel()) if gram.is_cpu else len(gram)
+    if len(gram) > depth:
+        count = -(-len(gram) // depth)
+        runs = (slice(len(gram) * i // count, len(gram) * (i + 1) // count) for i in range(count))
+        parts = ((batch.only(i), gram[i], slope[i], curvature[i]) for i in runs)
+        return torch.cat([momentum_step(*part, iterations) for part in parts])
     descend = gram.div_(-curvature)
     descend.diagonal(dim1=1, dim2=2).add_(1)
     coef = ahead = batch.coef

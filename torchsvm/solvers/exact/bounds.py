@@ -13,8 +13,9 @@ from torch import Tensor
 from torchsvm.linalg import product
 from torchsvm.solvers.exact.batch_choice import LIMIT
 from torchsvm.solvers.exact.pass_kernel import PassKernel
-from torchsvm.solvers.exact.problems import Duals, positions, take
+from torchsvm.solvers.exact.problems import Duals, take
 from torchsvm.solvers.exact.splitting import damped_inverse
+from torchsvm.tiles.positions import positions
 
 ROUNDS = 8  # each can push further rows against their bounds, which the next makes up for
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchsvm.solvers.exact.problems import Duals
+from torchsvm.solvers.exact.units import LEAST_UNIT
 
 FIRST_SLOPE = 0.4  # of the share's logarithm against that of C or epsilon; it is at most 1 for C
 LONGEST_STEP = math.log(8)  # a solution is a poor start for a problem further off
@@ -20,6 +21,7 @@ LEAST_EXCESS = -3.0  # stands in for the logarithm of zero
 LEAST_SCALE = 0.25  # of the descent's unit; a narrower tube moves by shares of that, not of itself
 ROUNDING = 0.1  # of a score, at the largest C that is tried
 NARROWEST = 5  # times the goal; the descent would not notice a move within such a bracket
+MISLED, FINER = 5, 4  # times the goal, of a miss that calls for so much closer solutions
 SAMPLE_TRIALS = 4  # a sample may allow no such nu at all
 SCALED_STEP = 0.3  # up to here, coefficients at their bounds are best kept there
 
@@ -55,10 +57,11 @@ class BudgetSearch:
 
     def adjust(
         self, problems: Tensor, seen: int, goal: float, unit: Tensor, is_sample: bool
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Move those that miss the budget of their first `seen` rows by over the share `goal`.
 
-        Returns which have moved, and the factor that their solutions are to be scaled by.
+        Returns which have moved, the factor that their solutions are to be scaled by, and the
+        descent's new `unit`.
         """
         assert self.duals.budget is not None
         used, budget = (
@@ -74,6 +77,12 @@ class BudgetSearch:
             at.where(excess > 0, self.low[problems]),
             at.where(excess < 0, self.high[problems]),
         )
+        if self.duals.tube is not None and not is_sample:
+            # A closed bracket that still misses came of loose solutions, which lag behind the tube.
+            is_misled = (high - low <= NARROWEST * goal * scale) & (excess.abs() > MISLED * goal)
+            is_misled &= unit > LEAST_UNIT
+            unit = (unit / FINER).clamp_min(LEAST_UNIT).where(is_misled.any(1, True), unit)
+            low, high = low.where(~is_misled, -torch.inf), high.where(~is_misled, torch.inf)
         aim = at + scale * (excess / slope).clamp(-LONGEST_STEP, LONGEST_STEP)
         aim = aim.where((aim > low) & (aim < high), (low + high) / 2)
         is_off = (excess.abs() > goal) & (high - low > NARROWEST * goal * scale)
@@ -90,7 +99,7 @@ class BudgetSearch:
             getattr(self, name)[problems] = values
         self._shift(problems, step)
         is_scaled = (step < SCALED_STEP) & (self.duals.tube is None)
-        return step.any(1).flatten(), (step * is_scaled).exp()
+        return step.any(1).flatten(), (step * is_scaled).exp(), unit
 
     def grow(self, problems: Tensor, before: int, seen: int) -> None:
         """Start on more rows. The weights stay as they are, so they share the same sum."""

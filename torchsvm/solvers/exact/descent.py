@@ -12,15 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsvm.solvers.exact import leave_one_out, units
-from torchsvm.solvers.exact.batch_choice import choose_batch, first_batch_size, larger_batch_size
+from torchsvm.solvers.exact import active_set, units
+from torchsvm.solvers.exact.batch_choice import (
+    choose_batch,
+    first_batch_size,
+    larger_batch_size,
+    useful_size,
+)
 from torchsvm.solvers.exact.batch_step import batch_step
 from torchsvm.solvers.exact.bounds import feasible_neighbours
 from torchsvm.solvers.exact.budget import BudgetSearch
-from torchsvm.solvers.exact.pass_kernel import PassKernel
-from torchsvm.solvers.exact.problems import Duals, positions, put, take, total
+from torchsvm.solvers.exact.pass_kernel import LARGE_ROWS, PassKernel, RaggedKernel
+from torchsvm.solvers.exact.problems import Duals, put, take, total
 from torchsvm.solvers.exact.splitting import OUTLYING, is_nearly_definite
 from torchsvm.tiles.dense import Tiles
+from torchsvm.tiles.positions import positions, round_length
 
 GROWTH = 4  # of the sample, from pass to pass; all the earlier passes then cost a tenth of the last
 SAMPLE_TOLERANCE = 0.3  # good enough to screen by
@@ -39,12 +45,11 @@ LEAST_EPOCH_ROWS = 1000  # so that a tiny problem gets enough steps too
 RESCORE_ROWS = 2048  # at a time, between looks at whether the rest can be skipped
 REGATHER_AT = 0.8  # of the open problems; dropping fewer would not repay copying the rest
 SIZED_ROWS = 32  # tell the size of kernel values within a factor of two
-FEW_ROWS = 300  # in a class; a quarter of them makes a model much like the final one
 COMPARED_ROWS = 64  # the same in both passes, so that their noise cancels
 STEP_WORK = 3e6  # a step's fixed cost, in kernel values
 BUDGET_TRIALS = 5  # a search for nu may take the effort of so many problems
 BUDGET_TOLERANCE = 0.1  # of the tolerance; the default then keeps to nu within a hundredth of it
-NEWER_STATE = "early_scores", "unit", "reach"  # older checkpoints lack these
+NEWER_STATE = "early_scores", "unit", "reach", "condition"  # older checkpoints lack these
 LOCAL_OPTIMA = (
     "the kernel is far from positive definite on these rows, so training converged to one of many "
     "local optima: a smaller gamma usually does better"
@@ -82,6 +87,10 @@ class DualDescent:
         open: Those of them that are still being stepped on in this pass.
         active: The rows of each open problem that are in this pass.
         near: Their part of `duals`, copied out so that steps work on compact tensors.
+        condition: On an accelerator, that of the pass's last batch, which stands for the next's.
+        is_tiny: Whether a batch takes all rows, so that a step can try for the exact solution.
+        is_ragged: Whether each problem's pass has its own length. The rest of `active` then
+            `is_padding`, which is held fixed and not scored.
     """
 
     open: Tensor
@@ -90,12 +99,17 @@ class DualDescent:
     near_bias: Tensor
     kernel: PassKernel
     error: Tensor
+    is_padding: Tensor | None = None
+    condition: float | None = None
 
     SAVED = (
         *("bias", "last_bias", "unit", "reach", "unfinished"),
         *("open", "active", "in_pass", "early_scores"),
     )
-    COUNTERS = ("seen", "batch_size", "steps", "pass_steps", "effort", "has_local_optima")
+    COUNTERS = (
+        *("seen", "batch_size", "steps", "pass_steps", "effort"),
+        *("has_local_optima", "condition"),
+    )
 
     def __init__(
         self,
@@ -110,10 +124,13 @@ class DualDescent:
         self.duals, self.bias, self.controls = duals, bias, controls
         self.tiles, self.embedded, self.rows = tiles, embedded, rows
         problems, outputs, self.size = duals.coef.shape
+        self.is_ragged = rows.is_cpu and problems > 1 and self.size > LARGE_ROWS
         self.generator = torch.Generator(rows.device)
-        self.batch_size = controls.batch_size or first_batch_size(
-            problems, outputs, self.size, rows.is_cpu
-        )
+        self.first_size = first_batch_size(problems, outputs, self.size, rows.is_cpu)
+        is_plain = controls.has_bias and not (controls.bias_penalty or controls.batch_size)
+        is_plain = is_plain and rows.is_cpu and tiles.traits.is_definite
+        self.is_tiny = is_plain and active_set.is_tiny(duals)
+        self.batch_size = controls.batch_size or (self.size if self.is_tiny else self.first_size)
         self.unfinished = torch.arange(problems, device=rows.device)
         self.in_pass = torch.ones_like(rows, dtype=torch.bool)  # the given scores are current
         self.early_scores = duals.scores[..., :0]  # of the last rows, before they were trained on
@@ -164,29 +181,40 @@ class DualDescent:
 
     def choose_batch(self) -> Tensor:
         """``(open problems, batch size)`` positions in the pass."""
+        if self.is_tiny:
+            return torch.arange(self.active.shape[1], device="cpu").expand_as(self.active)
         self.generator.manual_seed(self.controls.seed + self.steps)
-        return choose_batch(
-            self.move, self.near.is_free(), self.kernel, self.batch_size, self.generator
-        )
+        size = self.batch_size
+        if self.move.is_cpu and self.controls.batch_size is None:
+            size = useful_size(size, self.first_size, self.near.coef)
+        how = self.kernel, size, self.generator, self.is_padding
+        return choose_batch(self.move, self.near.is_free(), *how)
 
     def step(self, batch: Tensor) -> None:
         duals = self.near.at(batch)
         # The bias answers an imbalance at once, which is a constant added to the kernel.
         stiffness = self._stiffness(batch.shape[1])
-        gram = self.kernel.gram(batch).add_(stiffness)
+        values, is_whole = self.kernel.gram(batch), self.is_tiny and batch.shape[1] == self.size
+        gram = values + stiffness if is_whole else values.add_(stiffness)
         if not (self.tiles.traits.is_definite or self.has_local_optima):
             self.has_local_optima = not is_nearly_definite(gram, self.rho)
         bias = self.near_bias + stiffness * self._imbalance()
         slack, is_convex = self.tolerance / 20 * self.near_unit, not self.has_local_optima
-        coef = batch_step(duals, gram, bias, self.rho, slack, is_convex)
+        coef, condition = batch_step(duals, gram, bias, self.rho, slack, is_convex, self.condition)
         put(self.near.coef, batch, coef)
-        self.near.scores += self.kernel.effect(coef - duals.coef, batch)
         self.near_bias = self.near_bias + stiffness * self._imbalance()
+        if is_whole:
+            how = coef, self.near_bias, self.rho, slack
+            coef, self.near_bias = active_set.exact_solution(duals, values, *how)
+            put(self.near.coef, batch, coef)
+            self.near.scores.baddbmm_(coef - duals.coef, values)
+        else:
+            self.near.scores += self.kernel.effect(coef - duals.coef, batch)
         self.steps += 1
         self.effort += batch.shape[1]
         self.pass_steps += 1
         self._measure()
-        self._review()
+        self._review(condition)
 
     def go_on_with(self, tiles: Tiles, embedded: Tensor) -> None:
         """Score every row afresh with other tiles, and settle all problems again."""
@@ -207,39 +235,6 @@ class DualDescent:
             bias = bias + units.ON_THRESHOLD * torch.finfo(bias.dtype).eps * bias.abs()
         return duals, bias
 
-    def unseen_scores(self, spare_work: float) -> Tensor:
-        """The rows' scores, bias included, as if they had not been trained on; NaN if unknown.
-
-        The scores that most rows had before the last pass cost nothing, but a sample's model
-        stands in badly where a class has few rows. There, `spare_work` goes into better ones.
-        """
-        duals, bias = self.result()
-        unseen = torch.full_like(duals.scores, torch.nan)
-        if 0 < (first := self.size - self.early_scores.shape[2]) < self.size:
-            mean, deviation = _moments(self._first_scores(first))
-            unseen[..., first:] = self.early_scores * deviation + mean + bias
-        outputs = duals.coef.shape[1]
-        single = duals.map(lambda values: values.flatten(0, 1)[:, None])
-        single.sums_to_zero, bias = False, bias.reshape(-1, 1, 1)
-        smaller = torch.minimum((single.upper > 0).sum((1, 2)), (single.lower < 0).sum((1, 2)))
-        wanted = ((smaller < FEW_ROWS) | (first == self.size)).nonzero()[:, 0]
-        wanted = wanted[smaller[wanted].argsort(stable=True)]
-        chosen = wanted[leave_one_out.cost(single)[wanted].cumsum(0) <= spare_work]
-        if len(chosen):
-            kernel = PassKernel(self.tiles, self._embedded(self.rows[chosen // outputs]))
-            some = single.map(lambda values: values[chosen])
-            scores = leave_one_out.left_out_scores(some, bias[chosen], kernel)
-            flat = unseen.view(-1, 1, self.size)
-            flat[chosen] = torch.where(scores.isnan(), flat[chosen], scores)
-        return unseen
-
-    def _first_scores(self, rows: int) -> Tensor:
-        """Those of the first few rows, computed afresh, since screened rows' are out of date."""
-        support = positions(self.duals.coef.any(1))
-        centres = self.tiles.as_centres(self._embedded(self.rows.gather(1, support)))
-        some = self._embedded(self.rows[:, : min(rows, COMPARED_ROWS)])
-        return self.tiles.expand(take(self.duals.coef, support), centres, some)
-
     def state_dict(self) -> dict[str, Any]:
         self._put_back()
         state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
@@ -258,13 +253,15 @@ class DualDescent:
             setattr(self, name, state[name])
         self._gather()
 
-    def _review(self) -> None:
+    def _review(self, condition: Tensor) -> None:
         """Drop settled problems from the pass, and start the next pass after the last."""
-        if self.pass_steps > PATIENCE * max(1, self.active.shape[1] / self.batch_size):
-            self.batch_size, self.pass_steps = larger_batch_size(self.batch_size, len(self.open)), 0
         goal = max(self.tolerance, SAMPLE_TOLERANCE * (self.seen < self.size))
         unsettled = self.error > goal
-        remaining = int(unsettled.sum())
+        remaining, last = torch.stack([unsettled.sum(), condition]).tolist()  # in a single wait
+        self.condition = None if condition.is_cpu else last
+        if self.pass_steps > PATIENCE * max(1, self.active.shape[1] / self.batch_size):
+            self.batch_size, self.pass_steps = larger_batch_size(self.batch_size, len(self.open)), 0
+            self.condition = None
         if remaining <= REGATHER_AT * len(self.open) and self.seen == self.size:
             unsettled |= self._bring_inside(~unsettled, goal)
             remaining = int(unsettled.sum())
@@ -272,7 +269,7 @@ class DualDescent:
             self._put_back()
             self.open, self.active = self.open[unsettled], self.active[unsettled]
             if remaining:
-                self._gather()
+                self._gather(self.kernel.only(unsettled.nonzero()[:, 0]))
             else:
                 self._next_pass()
 
@@ -284,9 +281,9 @@ class DualDescent:
         chosen = waiting.nonzero()[:, 0]
         bias, rho, screened = self.near_bias[chosen], self.rho[chosen], self.screened_sum[chosen]
         for duals in feasible_neighbours(
-            self.near.map(lambda values: values[chosen]),
+            self.near.only(chosen),
             self.move[chosen],
-            PassKernel(self.tiles, self.kernel.rows[chosen]),
+            self.kernel.only(chosen),
             rho,
             self._stiffness(self.batch_size)[chosen],
         ):
@@ -321,7 +318,7 @@ class DualDescent:
             rho = self._damping(duals, self.reach[problems])
         self.duals.scores[problems, :, :seen] = duals.scores
         if 0 < before < seen == self.size:
-            mean, deviation = _moments(self.duals.scores[..., : min(before, COMPARED_ROWS)])
+            mean, deviation = moments(self.duals.scores[..., : min(before, COMPARED_ROWS)])
             self.early_scores = (self.duals.scores[..., before:] - mean) / deviation
         move, unit = duals.move(bias, rho), self.unit[problems]
         near = (duals.distance_to_margin(bias) < SCREEN * unit[:, 0]) | _moves(move, rho / unit)
@@ -330,17 +327,23 @@ class DualDescent:
             error = self._error(move, duals, rho, self._imbalance_of(duals, bias), unit)
             unsettled = (error > self.tolerance * RECHECK_SLACK) | is_off
             problems, near = problems[unsettled], near[unsettled]
-        self.seen, self.pass_steps = seen, 0
+        self.seen, self.pass_steps, self.condition = seen, 0, None
         self.unfinished = self.open = problems
         self.active = positions(near, at_least=self.batch_size)
-        self.in_pass[problems] = torch.zeros_like(self.in_pass[problems]).scatter(1, self.active, 1)
+        joins = torch.ones_like(self.active, dtype=torch.bool)
+        if self.is_ragged:
+            for own, count in zip(joins, near.sum(1).tolist(), strict=True):
+                own[round_length(max(count, self.batch_size)) :] = False
+        is_in = torch.zeros_like(self.in_pass[problems])
+        self.in_pass[problems] = is_in.scatter_(1, self.active, joins)
         self._gather()
 
     def _keep_to_budget(self, search: BudgetSearch, wanted: int) -> tuple[Tensor, int]:
         """Which problems need another trial, and how many of the `wanted` rows the pass takes."""
         problems, is_sample = self.unfinished, self.seen < self.size
         goal = SAMPLE_TOLERANCE / 2 if is_sample else BUDGET_TOLERANCE * self.tolerance
-        is_off, factor = search.adjust(problems, self.seen, goal, self.unit[problems], is_sample)
+        how = problems, self.seen, goal, self.unit[problems], is_sample
+        is_off, factor, self.unit[problems] = search.adjust(*how)
         for values in (self.duals.coef, self.duals.scores, self.bias, self.last_bias):
             values[problems] *= factor
         if not is_sample or is_off.any():
@@ -370,7 +373,8 @@ class DualDescent:
         return bias
 
     def _sample_size(self) -> int:
-        if not self.seen and self.duals.coef.any():  # a warm start
+        is_warm = not self.seen and self.duals.coef.any()
+        if is_warm or (self.is_tiny and self.duals.has_margin):
             return self.size
         seen = self.size
         while seen // GROWTH >= max(self.seen + 1, self.batch_size):
@@ -385,16 +389,23 @@ class DualDescent:
 
         With `may_skip`, it stops after a slice in which no row has crossed the margin.
         """
+        if self.is_ragged and len(problems) > 1:
+            for one in (slice(i, i + 1) for i in range(len(problems))):
+                own = duals.only(one)
+                self._rescore(own, problems[one], bias[one], rho[one], may_skip)
+            return
         rows, stale = self.rows[problems], ~self.in_pass[problems, : duals.coef.shape[2]]
-        support, targets = positions(duals.coef.any(1)), positions(stale)
-        centres = self.tiles.as_centres(self._embedded(rows.gather(1, support)))
+        if not (targets := positions(stale)).numel():
+            return
+        support = positions(duals.coef.any(1))
+        centres = self.tiles.as_centres(self.embed(rows.gather(1, support)))
         coef, size = take(duals.coef, support), RESCORE_ROWS
         if may_skip:
             distance = duals.distance_to_margin(bias).masked_fill_(~stale, torch.inf)
             targets = distance.argsort(dim=1, stable=True)[:, : targets.shape[1]]
             size = min(max(256, 1 << (self.size // 16).bit_length()), size)
         for part in targets.split(size, 1):
-            scores = self.tiles.expand(coef, centres, self._embedded(rows.gather(1, part)))
+            scores = self.tiles.expand(coef, centres, self.embed(rows.gather(1, part)))
             put(duals.scores, part, scores)
             if may_skip:
                 move = duals.at(part).move(bias, rho)
@@ -405,15 +416,28 @@ class DualDescent:
                 if is_varied and not (moves & stale.gather(1, part)).any():
                     break
 
-    def _gather(self) -> None:
+    def _gather(self, kernel: PassKernel | None = None) -> None:
+        """Copy out the open problems' pass. A `kernel` already has its rows."""
         if self.done:
             return
+        is_counted = self.in_pass[self.open]
+        if self.is_ragged:
+            lengths = is_counted.sum(1).tolist()
+            self.active = self.active[:, : max(lengths)]
+            self.is_padding = ~is_counted.gather(1, self.active)
+            is_counted.scatter_(1, self.active, True)
         self.near = self.duals.map(lambda values: take(values[self.open], self.active))
-        rows = self._embedded(self.rows[self.open].gather(1, self.active))
-        self.kernel = PassKernel(self.tiles, rows)
+        numbers = self.rows[self.open].gather(1, self.active)
+        if self.is_padding is None:
+            self.kernel = kernel or PassKernel(self.tiles, self.embed(numbers))
+        else:
+            self.near.hold(self.is_padding)
+            own = (self.embed(each[:n]) for each, n in zip(numbers, lengths, strict=True))
+            parts = kernel.parts if isinstance(kernel, RaggedKernel) else list(own)
+            self.kernel = RaggedKernel(self.tiles, parts, max(lengths))
         self.near_bias, self.near_unit = self.bias[self.open], self.unit[self.open]
         self.near_reach = self.reach[self.open]
-        screened = self.duals.excess()[self.open] * ~self.in_pass[self.open, None]
+        screened = self.duals.excess()[self.open] * ~is_counted[:, None]
         screened[..., self.seen :] = 0
         self.screened_sum = screened.sum(2, keepdim=True)
         self._measure()
@@ -473,11 +497,12 @@ class DualDescent:
         spread = deviation.div_(USUAL_DEVIATION).square_().clamp_(LEAST_SPREAD, 1)
         return torch.maximum(violation, drift).flatten() / spread
 
-    def _embedded(self, rows: Tensor) -> Tensor:
+    def embed(self, rows: Tensor) -> Tensor:
+        """The embedded rows of these numbers."""
         return self.embedded.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
-def _moments(scores: Tensor) -> tuple[Tensor, Tensor]:
+def moments(scores: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the mean deviation, by which two passes' scores for the same rows compare."""
     mean = scores.mean(2, keepdim=True)
     return mean, (scores - mean).abs_().mean(2, keepdim=True).clamp_min_(1e-30)

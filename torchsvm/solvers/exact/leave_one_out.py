@@ -12,7 +12,8 @@ from torch import Tensor
 
 from torchsvm.linalg import invert_factor, product
 from torchsvm.solvers.exact.pass_kernel import PassKernel
-from torchsvm.solvers.exact.problems import Duals, positions, take
+from torchsvm.solvers.exact.problems import Duals, take
+from torchsvm.tiles.positions import positions
 
 HELPERS_OFF_THE_MARGIN = 48  # enough to span a linear model's few free rows' surroundings
 SMALL_MATRIX_COST = 2000  # rows' worth; small factorisations run far under full speed

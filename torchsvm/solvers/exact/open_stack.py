@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from torchsvm.solvers.exact.descent import STEP_WORK, Controls, DualDescent
-from torchsvm.solvers.exact.problems import Duals, positions, take
+from torchsvm.solvers.exact.problems import Duals, take
 from torchsvm.solvers.exact.small import SMALL_TOLERANCE, SmallProblems
 from torchsvm.solvers.exact.training_rows import TrainingRows
+from torchsvm.solvers.exact.unseen import unseen_scores
 from torchsvm.solvers.solver import State
 from torchsvm.tasks.task import DualStack
+from torchsvm.tiles.positions import positions
 
 CHECKED_ROWS = 64  # they give a typical error within a tenth
 HELD_OUT_TOLERANCE = 3.0  # times the tolerance, for the worst violation of a model that calibrates
@@ -142,7 +144,7 @@ class OpenStack:
         """The present state; with unseen scores, if there is work to spend on them."""
         (duals, bias), unseen = self.descent.result(), None
         if unseen_work is not None and self.problems is None:
-            unseen = self.descent.unseen_scores(unseen_work)
+            unseen = unseen_scores(self.descent, unseen_work)
         return Part.of(self.stack, self.slots, bias, duals.coef, duals.scores, unseen=unseen)
 
     def state_dict(self) -> State:

@@ -41,9 +41,17 @@ class Duals:
         }
         return replace(self, **changed)
 
+    def only(self, problems: Tensor | slice) -> "Duals":
+        return self.map(lambda values: values[problems])
+
     def at(self, rows: Tensor) -> "Duals":
         """A copy of ``(problems, k)`` rows."""
         return self.map(lambda values: take(values, rows))
+
+    def hold(self, rows: Tensor) -> None:
+        """Close the bounds on the coefficients of ``(problems, rows)`` true rows."""
+        self.lower = self.coef.where(rows[:, None], self.lower)
+        self.upper = self.coef.where(rows[:, None], self.upper)
 
     def project(self, point: Tensor, rho: Tensor) -> Tensor:
         """The feasible ``c`` that minimises ``rho |c - point|^2 + 2 tube . |c| + ridge . c^2``."""
@@ -139,20 +147,6 @@ def take(values: Tensor, rows: Tensor) -> Tensor:
 def put(values: Tensor, rows: Tensor, new: Tensor) -> None:
     """The inverse of `take`, in place."""
     values.scatter_(2, rows[:, None].expand_as(new), new)
-
-
-def positions(mask: Tensor, at_least: int = 0) -> Tensor:
-    """Each problem's true positions, filled up with false ones to a common, round length.
-
-    Round lengths let oneDNN reuse the routines that it compiles for each shape.
-    """
-    count = max(at_least, int(mask.sum(1).max())) if len(mask) else 0
-    unit = 1 << max(3, count.bit_length() - 4) if count < 4096 else 512
-    # Counting gives each position its place several times sooner than a stable sort would.
-    every, trues = torch.arange(mask.shape[1], device=mask.device), mask.cumsum(1)
-    places = torch.where(mask, trues - 1, trues[:, -1:] + every - trues)
-    ordered = torch.empty_like(places).scatter_(1, places, every.expand_as(places))
-    return ordered[:, : -(-count // unit) * unit]
 
 
 def total(values: Tensor) -> Tensor:

@@ -112,7 +112,9 @@ class SmallProblems:
             bars.put_(places, bars.take(places).where(step == 0, (rooms == 0).to(bars) * BARRED))
             slope.addcmul_(line.sub_(self._line(left, rows, second)), step[:, None], value=-1)
         self._put_back(left, slope, room)
-        bars = self._bars(held_out)
+        # Room that is only rounding would pin the bias to one end of the range that it may take.
+        largest = self.result()[0].abs().amax(2)
+        bars = self._bars(held_out, torch.finfo(slope.dtype).eps * size * largest)
         top, bottom = (self.slope + bars[0]).amax(1), (self.slope - bars[1]).amin(1)
         # Where all rows are on one side, nothing limits the bias from the other.
         top, bottom = top.where(top > BARRED / 2, bottom), bottom.where(bottom < -BARRED / 2, top)
@@ -126,8 +128,8 @@ class SmallProblems:
         scores = duals.target - self.slope[:, None]
         return coef, scores if duals.ridge is None else scores - duals.ridge * coef
 
-    def _bars(self, held_out: Tensor | None) -> Tensor:
-        is_barred = self.room == 0
+    def _bars(self, held_out: Tensor | None, least_room: Tensor | float = 0) -> Tensor:
+        is_barred = self.room <= least_room
         return (is_barred if held_out is None else is_barred | held_out).to(self.room) * BARRED
 
     def _put_back(self, problems: Tensor, slope: Tensor, room: Tensor) -> None:

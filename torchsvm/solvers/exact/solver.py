@@ -29,6 +29,7 @@ from torchsvm.solvers.exact.open_stack import (
     places_of,
     solve_small,
 )
+from torchsvm.solvers.exact.pass_kernel import LARGE_ROWS
 from torchsvm.solvers.exact.training_rows import TrainingRows
 from torchsvm.solvers.plan import Plan
 from torchsvm.solvers.solver import Machine, Ranks, Solver, State
@@ -38,7 +39,7 @@ STACK_VALUES = {"cpu": 1 << 23, "gpu": 1 << 28}  # row values in one stack: 32 M
 LEAST_ROW_VALUES = 32  # a row's solver state weighs about as much as this many
 TABLED_WIDTH = 32  # a kernel value of fewer features is computed as soon as it is looked up
 TABLED_STACK_ROWS = 1 << 19  # with fewer, a round's calls outweigh its work
-MAX_STACKED_ROWS = 4096  # on a CPU, a larger problem fills the cores by itself
+LARGE_STACK_ROWS = 1 << 17  # of large problems, which share only the calls of a step
 PADDING = 1.1  # allowed for when stacks are cut to one for each process, so that none is left over
 # Kernel values, a tenth of a second's. Processes wait for each other after each step, and single
 # batches differ too much in cost for that.
@@ -249,22 +250,23 @@ class ExactSolver(Solver):
     def _widest_limits(self) -> StackLimits:
         on_cpu = self.like.is_cpu
         rows = STACK_VALUES["cpu" if on_cpu else "gpu"] // max(self.rows.width, LEAST_ROW_VALUES)
-        return StackLimits(rows, MAX_STACKED_ROWS if on_cpu else math.inf)
+        return StackLimits(rows, LARGE_ROWS if on_cpu else math.inf)
 
     def _limits(self) -> StackLimits:
         """Stacks that fit the memory, and that give each process a like share."""
-        (rows, problem_rows, small_rows), task = self._widest_limits(), self.task
+        (rows, problem_rows, small_rows, _), task = self._widest_limits(), self.task
         if self._has_small_problems:
             small_rows = small.most_rows(self.rows.fastest[0], self.rows.width)
         width = self.rows.width if self.rows is self.plain_rows else 1
         if self.rows is not self.plain_rows and self.like.is_cpu:
             rows = TABLED_STACK_ROWS
         row_bytes = needs.stacked_row_bytes(width, self.like.element_size())
-        rows = max(1, min(rows, int(self.spare_bytes / row_bytes)))
+        room = max(1, int(self.spare_bytes / row_bytes))
+        rows, large_rows = max(1, min(rows, room)), min(LARGE_STACK_ROWS, room)
         if self.ranks.size > 1:
             share = PADDING * len(self.order) * task.slots / self.ranks.size
-            rows = math.ceil(share / math.ceil(share / rows))
-        return StackLimits(rows, problem_rows, small_rows)
+            rows, large_rows = math.ceil(share / math.ceil(share / rows)), 0
+        return StackLimits(rows, problem_rows, small_rows, large_rows)
 
     def _cut_stacks(self, limits: StackLimits) -> None:
         settings, self.limits = self.plan.settings, limits

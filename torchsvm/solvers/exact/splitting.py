@@ -27,7 +27,8 @@ def splitting_step(batch: Duals, gram: Tensor, slope: Tensor, rho: Tensor, slack
     just outside, and a later step brings them in.
     """
     # Padding is no part of the model, so it must never stray from zero, even briefly.
-    if not (is_real := (batch.upper > batch.lower).any(1, keepdim=True)).all():
+    is_real = (batch.upper > batch.lower).any(1, keepdim=True)
+    if not (is_real.is_cpu and is_real.all()):  # elsewhere, asking would make the host wait
         gram, slope = gram * is_real * is_real.mT, slope * is_real
     inverse, rho = damped_inverse(gram, rho * _inertia(batch, slope, rho) * _bulk(batch, gram))
     offset = torch.baddbmm(batch.coef, slope - rho * batch.coef, inverse)
@@ -76,7 +77,7 @@ def _bulk(batch: Duals, gram: Tensor) -> Tensor | float:
     lengths = gram.diagonal(dim1=1, dim2=2).abs()[:, None]
     usual = lengths.where(lengths > 0, torch.nan).nanmedian(2, keepdim=True).values
     excess = (lengths / (OUTLYING * usual)).nan_to_num_(1)
-    if not (excess > 1).any():
+    if excess.is_cpu and not (excess > 1).any():
         return 1.0
     classes = batch.target.argmax(1) if batch.target.shape[1] > 1 else batch.target[:, 0]
     opposed = torch.where(classes[:, None] == classes[..., None], -gram, gram).clamp_min_(0)

@@ -14,9 +14,9 @@ from torchsvm.linalg import rows_like, tensor_like
 from torchsvm.nn.local import Expansions
 from torchsvm.nn.svm import as_centres
 from torchsvm.solvers.exact.descent import STEP_WORK, Controls, DualDescent
+from torchsvm.solvers.exact.pass_kernel import LARGE_ROWS
 from torchsvm.solvers.exact.problems import Duals
 from torchsvm.solvers.exact.small import MANY_PROBLEMS, SMALL_TOLERANCE, SmallProblems, most_rows
-from torchsvm.solvers.exact.solver import MAX_STACKED_ROWS
 from torchsvm.solvers.exact.training_rows import TrainingRows
 from torchsvm.solvers.local.batches import CellRows
 from torchsvm.solvers.plan import Plan
@@ -35,7 +35,7 @@ class Problems(NamedTuple):
     duals: Duals
 
     def only(self, kept: Tensor) -> "Problems":
-        return Problems(self.rows[kept], self.biases[kept], self.duals.map(lambda each: each[kept]))
+        return Problems(self.rows[kept], self.biases[kept], self.duals.only(kept))
 
 
 class Solved(NamedTuple):
@@ -147,7 +147,7 @@ def _stacked(pending: list[Problems], stack_rows: int) -> Iterator[Problems]:
     while pending:
         stack = [pending.pop()]
         (count, size), is_cpu = stack[0].rows.shape, stack[0].rows.is_cpu
-        while pending and not (is_cpu and size > MAX_STACKED_ROWS):
+        while pending and not (is_cpu and size > LARGE_ROWS):
             more, length = pending[-1].rows.shape
             if length < ALIKE * size or (count := count + more) * size > stack_rows:
                 break

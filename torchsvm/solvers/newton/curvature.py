@@ -11,10 +11,10 @@ from torch.nn.functional import pad
 
 from torchsvm.linalg import dense_like, invert_factor, product
 from torchsvm.settings import Settings
-from torchsvm.solvers.exact.problems import positions
 from torchsvm.solvers.newton.blocks import Block
 from torchsvm.solvers.newton.needs import CURVATURE_SHARE
 from torchsvm.solvers.solver import State
+from torchsvm.tiles.positions import positions
 
 GATHERED_VALUES = 1 << 20  # of rows on the margin at a time, which the cache holds
 DAMPING = 16  # roundings of the diagonal, which keep a Hessian of dependent features definite
