@@ -21,7 +21,7 @@ from torchsvm.functional import strategies
 from torchsvm.nn.coupling import couple
 from torchsvm.settings import Settings
 from torchsvm.solvers import Ranks, make_solver
-from torchsvm.solvers.exact import descent, small, solver, training_rows
+from torchsvm.solvers.exact import active_set, descent, open_stack, small, solver, training_rows
 from torchsvm.solvers.exact import solver as exact
 from torchsvm.tasks.strategy_choice import choose_strategy
 
@@ -129,7 +129,7 @@ def test_a_saved_model_is_the_same(tmp_path):
 
 
 def test_a_trial_computes_no_unseen_scores(monkeypatch):
-    monkeypatch.delattr(descent.DualDescent, "unseen_scores")
+    monkeypatch.delattr(open_stack, "unseen_scores")
     plan, data, device = solver_for(*blobs([30] * 3))
     assert make_solver(plan, data, device).trial(data).coef.any()
 
@@ -155,6 +155,7 @@ def on_ranks(size, work):
 @pytest.mark.parametrize("sizes", [[150, 100, 60, 40, 40], UNEQUAL], ids=["large", "small"])
 def test_dealt_stacks_resume_exactly_on_any_number_of_ranks(sizes, monkeypatch):
     monkeypatch.setattr(small, "MOST_ROUNDS", 12)  # so that some small pairs go on to a descent
+    monkeypatch.setattr(active_set, "MOST_ROWS", 0)  # which then takes several steps
     monkeypatch.setattr(exact, "SHARED_STEP_WORK", 1.5 * descent.STEP_WORK)
     # Up to Python 3.11, all instances share a cached property's lock.
     monkeypatch.setattr(exact.ExactSolver.draft, "lock", nullcontext(), raising=False)
