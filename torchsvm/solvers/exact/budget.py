@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from torchsvm.solvers.exact.problems import Duals
-from torchsvm.solvers.exact.units import LEAST_UNIT
 
 FIRST_SLOPE = 0.4  # of the share's logarithm against that of C or epsilon; it is at most 1 for C
 LONGEST_STEP = math.log(8)  # a solution is a poor start for a problem further off
@@ -22,6 +21,7 @@ LEAST_SCALE = 0.25  # of the descent's unit; a narrower tube moves by shares of 
 ROUNDING = 0.1  # of a score, at the largest C that is tried
 NARROWEST = 5  # times the goal; the descent would not notice a move within such a bracket
 MISLED, FINER = 5, 4  # times the goal, of a miss that calls for so much closer solutions
+FINEST = 1e-4  # goal times unit, as at LIBSVM's tol; a miss is then a true jump of the share
 SAMPLE_TRIALS = 4  # a sample may allow no such nu at all
 SCALED_STEP = 0.3  # up to here, coefficients at their bounds are best kept there
 
@@ -80,8 +80,8 @@ class BudgetSearch:
         if self.duals.tube is not None and not is_sample:
             # A closed bracket that still misses came of loose solutions, which lag behind the tube.
             is_misled = (high - low <= NARROWEST * goal * scale) & (excess.abs() > MISLED * goal)
-            is_misled &= unit > LEAST_UNIT
-            unit = (unit / FINER).clamp_min(LEAST_UNIT).where(is_misled.any(1, True), unit)
+            is_misled &= unit > FINEST / goal
+            unit = (unit / FINER).clamp_min(FINEST / goal).where(is_misled.any(1, True), unit)
             low, high = low.where(~is_misled, -torch.inf), high.where(~is_misled, torch.inf)
         aim = at + scale * (excess / slope).clamp(-LONGEST_STEP, LONGEST_STEP)
         aim = aim.where((aim > low) & (aim < high), (low + high) / 2)
