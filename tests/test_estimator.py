@@ -286,7 +286,7 @@ def test_loaders_give_the_arrays_model(spill, monkeypatch):
     "options",
     [
         {"kernel": "linear"},
-        {"kernel": "linear", "features": "linear"},
+        {"kernel": "linear", "features": "linear", "loss": "squared_hinge", "C": 0.1},
         {"gamma": 0.05},
         {"gamma": 0.05, "memory_mb": 1, "features": "exact"},
         {"gamma": 0.05, "n_components": 100},

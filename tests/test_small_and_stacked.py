@@ -130,3 +130,12 @@ def test_large_pairs_resume_exactly(large_pairs):
             one.step(next(one.batches()))
     assert was_padded
     torch.testing.assert_close(cut.coef, whole.coef, rtol=0, atol=0)
+
+
+def test_a_first_sample_of_one_class_leaves_no_coefficients():
+    x, y = overlapping(8000, 2)
+    y[:] = np.arange(8000) < 3
+    with mock.patch.object(descent, "batch_step", wraps=descent.batch_step) as step:
+        SVC().fit(x.astype(np.float32), y)
+    rhos = [call.args[3].max() for call in step.call_args_list if call.args[0].target.std() > 0]
+    assert max(rhos) < 1000  # two over the typical coefficient

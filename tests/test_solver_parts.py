@@ -129,7 +129,7 @@ def test_one_value_between_the_levels_is_not_lossless(stray, monkeypatch):
 def table(rows, numbers, seed=0):
     """One-hot columns, heavy-tailed numbers among them, and three classes."""
     rng = np.random.default_rng(seed)
-    codes = rng.integers(20, size=(rows, 5))
+    codes = rng.integers(20, size=(rows, 9))
     flags = np.eye(20)[codes].reshape(rows, -1)
     x = np.insert(flags, [7] * numbers, rng.standard_t(3, (rows, numbers)), 1)
     return x.astype(np.float32), (codes[:, 0] + (x[:, 7] > 0.5)) % 3

@@ -23,6 +23,7 @@ WIDEST_STEP = 0.1  # in widths of the kernel; beside one huge value, all others 
 ROTATED = 128  # columns that are mixed together; the rotation costs this much for each value
 BLOCK_VALUES = 1 << 18  # converted at once, so that they stay in the cache
 SMALL_EXPONENT = 8  # of a norm; float32 then rounds a kernel value by under a millionth
+MIN_FLAGS = 160  # fewer do not repay a second product, for the numbers beside them
 FLAG_SHARE = 0.75  # of the columns; with fewer, the numbers' own product takes most of the time
 
 Turn = Callable[[Tensor], Tensor]
@@ -143,10 +144,10 @@ def _candidates(kernel: RBFKernel, x: np.ndarray, may_round: bool) -> Iterator[A
     low, step = _levels(blocks)
     if step * per_width <= WIDEST_STEP:
         yield ByteTiles(kernel, low, step)
-    if (_off_flags(blocks[0]) == 0).sum() >= MIN_WIDTH:
+    if (_off_flags(blocks[0]) == 0).sum() >= MIN_FLAGS:
         is_flag = torch.stack(list(map(_off_flags, blocks))).amax(0) == 0
         origin = torch.from_numpy(mean_without_outliers(x)).float()
-        if is_flag.sum() >= max(MIN_WIDTH, FLAG_SHARE * len(is_flag)) and not is_flag.all():
+        if is_flag.sum() >= max(MIN_FLAGS, FLAG_SHARE * len(is_flag)) and not is_flag.all():
             yield FlagTiles(kernel, is_flag, origin)
     if may_round:
         turn = _rotation(blocks[0])

@@ -305,6 +305,8 @@ class DualDescent:
         is_off = torch.zeros_like(problems, dtype=torch.bool)
         if self.search and before:
             is_off, seen = self._keep_to_budget(self.search, seen)
+        elif 0 < before < seen and self.duals.has_margin:
+            self.duals.clear_one_sided(before)
         duals = self.duals.map(lambda values: values[problems, :, :seen])
         bias, rho = self.bias[problems], self._damping(duals, self.reach[problems])
         # Until they are scored again, screened rows are best assumed to have kept their margins.

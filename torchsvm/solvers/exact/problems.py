@@ -53,6 +53,15 @@ class Duals:
         self.lower = self.coef.where(rows[:, None], self.lower)
         self.upper = self.coef.where(rows[:, None], self.upper)
 
+    def clear_one_sided(self, rows: int) -> None:
+        """Restart the problems whose first `rows` are of one class. Their coefficients are mere
+        rounding, and would pass for the typical size.
+        """
+        target = self.target[..., :rows]
+        is_mixed = total(target != target[..., :1]) > 0
+        self.coef *= is_mixed
+        self.scores *= is_mixed
+
     def project(self, point: Tensor, rho: Tensor) -> Tensor:
         """The feasible ``c`` that minimises ``rho |c - point|^2 + 2 tube . |c| + ridge . c^2``."""
         return self.projection(rho)(point)
