@@ -134,7 +134,7 @@ def test_large_pairs_resume_exactly(large_pairs):
 
 def test_a_first_sample_of_one_class_leaves_no_coefficients():
     x, y = overlapping(8000, 2)
-    y[:] = np.arange(8000) < 3
+    y[:] = np.arange(8000) < 8
     with mock.patch.object(descent, "batch_step", wraps=descent.batch_step) as step:
         SVC().fit(x.astype(np.float32), y)
     rhos = [call.args[3].max() for call in step.call_args_list if call.args[0].target.std() > 0]
