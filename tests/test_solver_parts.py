@@ -138,13 +138,16 @@ def table(rows, numbers, seed=0):
 @needs_integers
 @pytest.mark.parametrize("gamma", [0.02, 0.6])  # on each side of the limit for factors
 @pytest.mark.parametrize("numbers", [0, 3])
-def test_sums_over_flags_match_the_kernel(numbers, gamma):
+@pytest.mark.parametrize("packed_rows", [600, 601])
+def test_sums_over_flags_match_the_kernel(numbers, gamma, packed_rows, monkeypatch):
+    monkeypatch.setattr(eight_bit, "PACKED_ROWS", packed_rows)
     (x, _), kernel, coef = table(600, numbers), torchsvm.RBFKernel(gamma), torch.randn(1, 2, 600)
     tiles, rows = byte_tiles(kernel, x, torch.zeros(1), may_round=False)
     assert isinstance(tiles, eight_bit.FlagTiles) == bool(numbers)
     expected = coef.double() @ kernel.double()(*[torch.from_numpy(x).double()] * 2)
     found = tiles.expand(coef, tiles.as_centres(rows[None]), rows[None])
     torch.testing.assert_close(found, expected.float(), atol=2e-4, rtol=0)
+    torch.testing.assert_close(tiles.expand(coef[0], tiles.as_centres(rows), rows), found[0])
 
 
 @needs_integers

@@ -140,6 +140,27 @@ def integer_product(a: Tensor, b: Tensor) -> Tensor:
     return dots
 
 
+class PackedIntegers:
+    """An int8 matrix laid out once, for products that come scaled and in floats in a single pass.
+
+    Only where `has_integer_product`.
+    """
+
+    def __init__(self, matrix: Tensor) -> None:
+        self.packed = torch.ops.onednn.qlinear_prepack(matrix.contiguous(), None)
+        self.scale = matrix.new_ones(1, dtype=torch.float32)
+        self.zero = matrix.new_zeros(1, dtype=torch.long)
+
+    def product(self, a: Tensor, scale: float) -> Tensor:
+        """``scale * a @ matrix.T``, for int8 `a`."""
+        # Without AMX, oneDNN takes thousands of times as long for signed bytes on this side.
+        left = a.view(torch.uint8) ^ 128, scale, 128
+        right = self.packed, self.scale, self.zero, None
+        return torch.ops.onednn.qlinear_pointwise(
+            *left, *right, 1, 0, torch.float32, "none", [], ""
+        )
+
+
 def times(x: Rows, matrix: Tensor) -> Tensor:
     """``x @ matrix``, for dense or sparse ``x``."""
     if isinstance(x, Tensor):

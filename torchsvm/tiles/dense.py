@@ -70,10 +70,15 @@ class Tiles:
     def _add_terms(self, sums: Tensor, coef: Tensor, centres: Any, rows: Any) -> None:
         height = min(centres.shape[-2], max(BAND, self.size // rows.shape[-2] // BAND * BAND))
         width = 1 << (self.size // height).bit_length() - 1
-        bands = list(zip(coef.split(height, -1), chunks(centres, height), strict=True))
+        parts = (self._as_band(part, rows) for part in chunks(centres, height))
+        bands = list(zip(coef.split(height, -1), parts, strict=True))
         for total, chunk in zip(sums.split(width, -1), chunks(rows, width), strict=True):
             for weights, band in bands:
                 total += self._weighted_sum(weights, band, chunk)
+
+    def _as_band(self, centres: Any, rows: Any) -> Any:
+        """Centres in the form that `_summed_tile` takes them, for all these rows."""
+        return centres
 
     def _weighted_sum(self, coef: Tensor, centres: Any, rows: Any) -> Tensor:
         if coef.ndim == 3 and len(coef) > 1:

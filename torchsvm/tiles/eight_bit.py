@@ -11,7 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchsvm.linalg import has_integer_product, integer_product, large_empty, product
+from torchsvm.linalg import (
+    PackedIntegers,
+    has_integer_product,
+    integer_product,
+    large_empty,
+    product,
+)
 from torchsvm.nn.kernels import RBFKernel, traits_of
 from torchsvm.tiles.dense import SMALLEST_EXPONENT, RBFTiles, Tiles
 from torchsvm.tiles.origin import mean_without_outliers
@@ -23,6 +29,7 @@ WIDEST_STEP = 0.1  # in widths of the kernel; beside one huge value, all others 
 ROTATED = 128  # columns that are mixed together; the rotation costs this much for each value
 BLOCK_VALUES = 1 << 18  # converted at once, so that they stay in the cache
 SMALL_EXPONENT = 8  # of a norm; float32 then rounds a kernel value by under a millionth
+PACKED_ROWS = 4096  # from here, packing the centres repays itself
 MIN_FLAGS = 160  # fewer do not repay a second product, for the numbers beside them
 FLAG_SHARE = 0.75  # of the columns; with fewer, the numbers' own product takes most of the time
 
@@ -75,7 +82,13 @@ class ByteTiles(Tiles):
         super()._add_terms(sums, coef * left, centres, rows)
         sums *= right
 
-    def _summed_tile(self, a: Tensor, b: Tensor) -> Tensor:
+    def _as_band(self, centres: Tensor, rows: Tensor) -> Any:
+        is_packed = self._are_norms_small and _repays_packing(rows)
+        return PackedIntegers(centres.flatten(0, -2)) if is_packed else centres
+
+    def _summed_tile(self, a: Tensor, b: Any) -> Tensor:
+        if isinstance(b, PackedIntegers):
+            return b.product(a, 2 * self.scale).exp2_()
         if not self._are_norms_small:
             return self.tile(a, b)
         return integer_product(a, b).float().mul_(2 * self.scale).exp2_()
@@ -118,8 +131,25 @@ class FlagTiles(RBFTiles):
 
     def tile(self, a: Tensor, b: Tensor) -> Tensor:
         dots = integer_product(*(x[..., : self.width].contiguous() for x in (a, b)))
-        a, b = (x[..., self.width :].contiguous().view(torch.float32) for x in (a, b))
-        return product(a, b).add_(dots, alpha=self.weight).clamp_(SMALLEST_EXPONENT, 0.0).exp2_()
+        exponents = product(self._numbers(a), self._numbers(b)).add_(dots, alpha=self.weight)
+        return exponents.clamp_(SMALLEST_EXPONENT, 0.0).exp2_()
+
+    def _as_band(self, centres: Tensor, rows: Tensor) -> Any:
+        if not _repays_packing(rows):
+            return centres
+        centres = centres.flatten(0, -2)
+        return PackedIntegers(centres[:, : self.width]), self._numbers(centres)
+
+    def _summed_tile(self, a: Tensor, b: Any) -> Tensor:
+        if isinstance(b, Tensor):
+            return self.tile(a, b)
+        flags, numbers = b
+        exponents = flags.product(a[..., : self.width], self.weight)
+        exponents.flatten(0, -2).addmm_(self._numbers(a).flatten(0, -2), numbers.T)
+        return exponents.clamp_(SMALLEST_EXPONENT, 0.0).exp2_()
+
+    def _numbers(self, embedded: Tensor) -> Tensor:
+        return embedded[..., self.width :].contiguous().view(torch.float32)
 
 
 def byte_tiles(
@@ -155,6 +185,10 @@ def _candidates(kernel: RBFKernel, x: np.ndarray, may_round: bool) -> Iterator[A
         deviation = float(turn(blocks[0]).var(0, correction=0).mean().sqrt())
         if step * per_width <= WIDEST_STEP and step < COARSEST_STEP * deviation:
             yield ByteTiles(kernel, low, step, turn)
+
+
+def _repays_packing(rows: Tensor) -> bool:
+    return rows.shape[:-2].numel() == 1 and rows.shape[-2] >= PACKED_ROWS
 
 
 def _blocks(x: np.ndarray) -> tuple[Tensor, ...]:

@@ -401,11 +401,11 @@ class DualDescent:
             return
         support = positions(duals.coef.any(1))
         centres = self.tiles.as_centres(self.embed(rows.gather(1, support)))
-        coef, size = take(duals.coef, support), RESCORE_ROWS
+        coef, size = take(duals.coef, support), 4 * RESCORE_ROWS
         if may_skip:
             distance = duals.distance_to_margin(bias).masked_fill_(~stale, torch.inf)
             targets = distance.argsort(dim=1, stable=True)[:, : targets.shape[1]]
-            size = min(max(256, 1 << (self.size // 16).bit_length()), size)
+            size = min(max(256, 1 << (self.size // 16).bit_length()), RESCORE_ROWS)
         for part in targets.split(size, 1):
             scores = self.tiles.expand(coef, centres, self.embed(rows.gather(1, part)))
             put(duals.scores, part, scores)
