@@ -142,6 +142,17 @@ def test_set_params_moves_the_model(accelerator):
         assert np.mean(svc.predict(x) == before) > 0.99
 
 
+def test_a_missing_device_is_named_and_changes_nothing():
+    svc = SVC().fit(*rows())
+    for call in (
+        lambda: svc.set_params(device="cuda:99"),
+        lambda: SVC(device="cuda:99").fit(*rows()),
+    ):
+        with pytest.raises(ValueError, match="'cuda:99' is not available"):
+            call()
+    assert svc.device is None
+
+
 def test_a_pickle_from_a_device_works_without_it(accelerator, monkeypatch):
     x, y = rows()
     stored = pickle.dumps(SVC(n_components=16, device=accelerator).fit(x, y))

@@ -8,7 +8,8 @@ import pytest
 import torch
 from problems import objective, overlapping, waves
 from sklearn import svm
-from sklearn.model_selection import GridSearchCV, StratifiedKFold
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold
 
 import torchsvm
 from torchsvm import SVC, SVR
@@ -139,3 +140,27 @@ def test_a_first_sample_of_one_class_leaves_no_coefficients():
         SVC().fit(x.astype(np.float32), y)
     rhos = [call.args[3].max() for call in step.call_args_list if call.args[0].target.std() > 0]
     assert max(rhos) < 1000  # two over the typical coefficient
+
+
+def test_a_nu_that_the_overlap_forbids_ends_soon_with_a_warning():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(150, 1))
+    y = x[:, 0] + rng.normal(size=150) > 0
+    with pytest.warns(ConvergenceWarning, match="raise nu"):
+        svc = torchsvm.NuSVC(nu=0.2).fit(x, y)
+    assert svc.n_iter_.max() < 200
+    assert svc.score(x, y) > 0.7
+
+
+def test_a_nu_that_needs_a_huge_cost_is_still_met():
+    x, y = overlapping(150, 2)
+    ours = torchsvm.NuSVC(nu=0.8, gamma=1e-7).fit(x, y)  # so wide a kernel is a linear one
+    expected = svm.NuSVC(nu=0.8, kernel="linear").fit(x, y).decision_function(x)
+    np.testing.assert_allclose(ours.decision_function(x), expected, atol=0.15)
+    assert ours.converged_
+
+
+def test_a_fold_of_one_class_is_named():
+    x, y = overlapping(90, 2)[0], np.arange(90) < 30
+    with pytest.raises(ValueError, match="a fold trains on only one class"):
+        torchsvm.tune(x, y, cv=KFold(3))

@@ -17,6 +17,13 @@ def is_present(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "mps" and torch.backends.mps.is_available())
 
 
+def present(device: Device) -> torch.device:
+    """The device. For a missing CUDA card, torch would fail with a bare assertion."""
+    if (device := torch.device(device or "cpu")).type == "cuda" and not is_present(device):
+        raise ValueError(f"device={str(device)!r} is not available here; use device='cpu'")
+    return device
+
+
 def solver_device(device: Device) -> torch.device:
     """Where solvers run. Apple's GPUs lack float64, `take` and `eigh`, so there it is the CPU."""
     device = torch.device(device or "cpu")

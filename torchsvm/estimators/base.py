@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from torchsvm.data import ArrayDataset, Dataset
-from torchsvm.devices import solver_device
+from torchsvm.devices import present, solver_device
 from torchsvm.linalg import scipy_rows
 from torchsvm.model import pickles
 from torchsvm.model.fitted import Model
@@ -72,10 +72,9 @@ class Estimator(BaseEstimator):
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. A new ``device`` also moves a fitted model."""
-        super().set_params(**params)
         if "device" in params and self.__sklearn_is_fitted__():
-            self._model.to(self.device or "cpu")
-        return self
+            self._model.to(present(params["device"]))
+        return super().set_params(**params)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model for `torchsvm.load`, in place of any model in that folder."""
@@ -203,11 +202,10 @@ class Estimator(BaseEstimator):
         return validate_data(self, X, y, reset=reset, multi_output=are_several, **_row_checks(X))
 
     def _fit_more(self, X: Any, y: Any, weight: Any, task: Task | None) -> Self:
-        is_first, device = not self.__sklearn_is_fitted__(), self._device_for(X)
-        settings = self.settings()
+        is_first, settings = not self.__sklearn_is_fitted__(), self.settings()
         data, task = self.training_rows(X, y, weight, task, reset=is_first)
         if is_first:
-            return self.fit_rows(data, task, device, feed="one pass")
+            return self.fit_rows(data, task, self._device_for(X), feed="one pass")
         if (learned := self._learned()) is None:  # starting afresh would throw the model away
             raise ValueError("partial_fit cannot go on from a loaded or converted model")
         device = self._model.svm.coef.device  # it learns where it is, wherever the rows are
@@ -261,7 +259,9 @@ class Estimator(BaseEstimator):
         return self._model.answers(rows)
 
     def _device_for(self, X: Any) -> str | torch.device | None:
-        return self.device or (X.device if isinstance(X, Tensor) else None)
+        if self.device:
+            return present(self.device)
+        return X.device if isinstance(X, Tensor) else None
 
     def _rows(self, X: Any) -> Any:
         """Checked rows for the model to score."""

@@ -144,8 +144,9 @@ class Fitting:
         if self.snapshot().calibration is None or not solver.should_stop:
             self.calibrate()
         if not (solver.converged or is_meant or solver.plan.feed == "one pass"):
-            easier = "lower C" if self.settings.nu is None else "raise nu"
-            advice = f"raise max_iter or tol, {easier}, or scale the features"
+            advice = "raise max_iter or tol, lower C, or scale the features"
+            if self.settings.nu is not None:
+                advice = "raise nu, max_iter or tol. Overlapping classes allow no small nu"
             advice = advice if solver.should_stop else "one of the Trainer's limits ended it"
             message = f"training stopped after {solver.steps:,} steps, unconverged: {advice}"
         if message and not solver.ranks.rank:

@@ -105,6 +105,8 @@ def _row_fold(
     """Along C, a fit starts from the last one's coefficients and scores."""
     x, y, weight = data.take(kept)
     train, last, start = ArrayDataset(x, y, data.num_strata, weight), Settings(), None
+    if np.count_nonzero(train.stratum_sizes) == 1 < data.num_strata:
+        raise ValueError("a fold trains on only one class: use a shuffled or stratified splitter")
     train.groups = None if data.groups is None else data.groups[kept]
     train.memo, memo.gram = weakref.ref(memo), None
 

@@ -170,7 +170,7 @@ def _is_near(one: Candidate, other: Candidate) -> bool:
 def _is_behind(one: Candidate, leader: Candidate, errors: float) -> bool:
     """By McNemar's test, on the rows or the folds that both have been scored on."""
     gap = np.concatenate([ahead - own for ahead, own in zip(leader.parts, one.parts, strict=False)])
-    return bool(gap.sum() > errors * np.sqrt(np.square(gap).sum()))
+    return bool(gap.any() and gap.sum() > errors * np.sqrt(np.square(gap).sum()))
 
 
 def _costs(settings: Settings, task: Task, given: Sequence[float] | None) -> list[Any]:

@@ -19,6 +19,8 @@ SLOWING = 3  # the most that a slope may fall by in one trial, since a loose sol
 LEAST_EXCESS = -3.0  # stands in for the logarithm of zero
 LEAST_SCALE = 0.25  # of the descent's unit; a narrower tube moves by shares of that, not of itself
 ROUNDING = 0.1  # of a score, at the largest C that is tried
+DOUBTED = 1e5  # C times the range of kernel values; a solution beyond takes ever more steps
+HOPELESS = 8  # longest steps; a share that would need more is held up by the classes' overlap
 NARROWEST = 5  # times the goal; the descent would not notice a move within such a bracket
 MISLED, FINER = 5, 4  # times the goal, of a miss that calls for so much closer solutions
 FINEST = 1e-4  # goal times unit, as at LIBSVM's tol; a miss is then a true jump of the share
@@ -34,12 +36,12 @@ class BudgetSearch:
         last, last_excess: The trial before, and the logarithm of its coefficients over the budget.
         low, high: The bracket.
         trials: On the present rows.
-        is_beyond: Whether the budget would need a C that rounding does not allow.
+        is_beyond: Whether the budget would need a C that rounding does not allow, or no C meets it.
     """
 
     SAVED = ("position", "last", "last_excess", "slope", "low", "high", "is_beyond", "trials")
 
-    def __init__(self, duals: Duals, kernel_size: float) -> None:
+    def __init__(self, duals: Duals, kernel_size: float, kernel_range: float) -> None:
         self.duals, self.position = duals, torch.zeros_like(duals.coef[..., :1])
         self.last, self.last_excess = self.position.clone(), self.position + torch.nan
         self.slope = self.position + FIRST_SLOPE
@@ -47,6 +49,7 @@ class BudgetSearch:
         self.is_beyond = torch.zeros_like(self.position, dtype=torch.bool)
         self.trials = torch.zeros_like(self.position)
         cost = (duals.upper - duals.lower).amax(2, keepdim=True).clamp_min(1e-30)
+        self.doubted = (DOUBTED / kernel_range / cost).log()
         if duals.tube is None:
             rounding = torch.finfo(cost.dtype).eps * kernel_size * math.sqrt(duals.coef.shape[2])
             self.least, self.most = self.low.clone(), (ROUNDING / rounding / cost).log()
@@ -89,11 +92,12 @@ class BudgetSearch:
         self.trials[problems] += 1
         if is_sample:
             is_off &= self.trials[problems] <= SAMPLE_TRIALS
-        step = aim.clamp(self.least[problems], self.most[problems]) - at
+        most = self.most[problems]
+        if self.duals.tube is None and not is_sample:
+            most = at.where(self._is_hopeless(problems, excess) & high.isinf(), most)
+        step = aim.clamp(self.least[problems], most) - at
         can_move = step.abs() > goal * scale / 100
-        self.is_beyond[problems] = (
-            is_off & (excess > 0) & ~can_move & (at >= self.most[problems] - goal)
-        )
+        self.is_beyond[problems] = is_off & (excess > 0) & ~can_move & (at >= most - goal)
         step = step.where(is_off & can_move, 0)
         for name, values in zip(self.SAVED[1:], (at, excess, slope, low, high), strict=False):
             getattr(self, name)[problems] = values
@@ -105,6 +109,7 @@ class BudgetSearch:
         """Start on more rows. The weights stay as they are, so they share the same sum."""
         self.low[problems], self.high[problems] = -torch.inf, torch.inf
         self.last_excess[problems], self.trials[problems] = torch.nan, 0
+        self.is_beyond[problems] = False
         if self.duals.tube is None:
             own = self.duals.map(lambda values: values[problems, :, :before])
             size = own.coef.abs()
@@ -120,6 +125,12 @@ class BudgetSearch:
         for owner, names in ((self, self.SAVED), (self.duals, self._shifted)):
             for name in names:
                 getattr(owner, name).copy_(state[name])
+
+    def _is_hopeless(self, problems: Tensor, excess: Tensor) -> Tensor:
+        at, fall = self.position[problems], self.last_excess[problems] - excess
+        was_long = at - self.last[problems] > LONGEST_STEP / 2
+        is_level = was_long & (at > self.doubted[problems]) & (excess > HOPELESS * fall)
+        return is_level | self.is_beyond[problems]
 
     @property
     def _shifted(self) -> tuple[str, ...]:

@@ -138,12 +138,16 @@ class DualDescent:
         self.seen = self.steps = self.pass_steps = self.effort = 0
         self.has_local_optima = False
         some = embedded[rows[:1, :SIZED_ROWS]]
-        sizes = tiles.tile(tiles.as_centres(some), some).abs()
-        lengths = sizes.diagonal(dim1=1, dim2=2)[0]
+        values = tiles.tile(tiles.as_centres(some), some)[0]
+        lengths = values.diagonal().abs()
         is_usual = lengths <= OUTLYING * lengths.quantile(0.75)
-        self.kernel_size = float(sizes[0, is_usual][:, is_usual].amax(1).mean()) or 1
+        usual = values[is_usual][:, is_usual]
+        self.kernel_size = float(usual.abs().amax(1).mean()) or 1
         self.unit, self.reach = torch.ones_like(bias[:, :1]), torch.ones_like(bias[:, :1])
-        self.search = None if duals.budget is None else BudgetSearch(duals, self.kernel_size)
+        self.search: BudgetSearch | None = None
+        if duals.budget is not None:
+            kernel_range = float(usual.max() - usual.min()) or self.kernel_size
+            self.search = BudgetSearch(duals, self.kernel_size, kernel_range)
         largest_coef = float((duals.upper - duals.lower).amin(1).max()) or 1
         self.first_coef = min(largest_coef, 3 / self.kernel_size)
         if state is None:
