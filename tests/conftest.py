@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -11,6 +12,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that share a core stall each 
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # walking the imported modules again and again took a tenth of the tests' time
+    gc.set_threshold(700, 10, 100)
 
 
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])

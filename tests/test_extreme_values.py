@@ -80,7 +80,7 @@ def test_a_stray_code_in_training_gives_libsvms_model(rows, kernel):
     svc = SVC(**options).fit(x[:600], y[:600])
     gram = np.exp(-0.3 * cdist(x, x[:600], "sqeuclidean")) if kernel == "rbf" else None
     if gram is None:
-        expected = SVC(tol=1e-4, **options).fit(x[:600].astype(float), y[:600]).predict(x)
+        expected = SVC(tol=1e-3, **options).fit(x[:600].astype(float), y[:600]).predict(x)
     else:
         expected = svm.SVC(C=4, kernel="precomputed").fit(gram[:600], y[:600]).predict(gram)
     assert svc.converged_

@@ -50,9 +50,8 @@ def test_prices_are_predicted_in_their_unit(command):
 
 def test_several_numbers_keep_the_order_that_was_asked_for(command):
     write(one=X[:, 0] ** 2, two=NUMBERS)
-    command(
-        "tune --data.train train.csv --data.target [two,one] --search.metric mae --plots --out run"
-    )
+    search = "--search.metric mae --search.C [1,10] --search.gamma [0.1,0.3]"
+    command(f"tune --data.train train.csv --data.target [two,one] {search} --plots --out run")
     predicted = frame(command("predict run test.csv"))
     assert list(predicted) == ["two", "one"]
     assert metrics.r2_score(NUMBERS[500:], predicted["two"]) > 0.9

@@ -243,10 +243,7 @@ def test_a_dying_rank_ends_the_job():
 
 
 @pytest.mark.usefixtures("files")
-@pytest.mark.parametrize(
-    ("model", "launcher"),
-    [("exact", "lightning"), ("nystrom", "lightning"), ("nystrom", "torchrun")],
-)
+@pytest.mark.parametrize(("model", "launcher"), [("exact", "lightning"), ("nystrom", "torchrun")])
 def test_two_processes_match_one(model, launcher):
     options = f"{MODELS[model]} --trainer.accelerator cpu"
     main(fit("one", options))

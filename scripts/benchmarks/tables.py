@@ -49,7 +49,7 @@ def diamonds(folder):
     files = [folder / "regression" / "diamonds" / f"{part}.parquet" for part in ("train", "test")]
     table = pd.concat(map(pd.read_parquet, files))
     price, numbers = table.pop("y").to_numpy(), table.select_dtypes("number").columns
-    table[numbers] = scale(table[numbers])
+    table[numbers] = scale(table[numbers].astype(float))
     return split(pd.get_dummies(table).to_numpy(float), (price > np.median(price)).astype(int))
 
 
