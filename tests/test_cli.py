@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -188,6 +189,15 @@ def test_example_configs(cli, name):
     assert metrics()["test_accuracy"] > 0.95
 
 
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner: Any):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
 BACKBONE = "--network.backbone torchsvm.examples.MLP --network.backbone.widths [4,64,32]"
 END_TO_END = (
     f"{BACKBONE} --model.C 1 --network.frozen false --network.batch_size 32 "
@@ -204,8 +214,10 @@ END_TO_END = (
         f"{END_TO_END} --model.features fourier --model.n_components 256 "
         "--network.learn_gamma true",
         '--model.kernel {"class_path":"test_model_file.Scaled","init_args":{"scale":0.5}}',
+        '--network.backbone {"class_path":"test_cli.Wrapper",'
+        '"init_args":{"inner":{"class_path":"torch.nn.Identity"}}}',
     ],
-    ids=["frozen", "linear", "nystrom", "fourier", "custom kernel"],
+    ids=["frozen", "linear", "nystrom", "fourier", "custom kernel", "class in a class"],
 )
 def test_classes_from_the_config_are_rebuilt(cli, options):
     cli(f"{FIT} --data.val test.csv {options}")

@@ -31,6 +31,16 @@ def test_dict_batches_give_the_same_head(keys):
         torchsvm.fit_head(backbone, [{"left": x, "right": x, "label": y}])
 
 
+def test_a_backbone_may_name_types_that_it_never_imports():
+    class Backbone(nn.Module):
+        def forward(self, image: OnlyForTypeCheckers):  # noqa: F821
+            return image
+
+    x, y = rows()
+    head = torchsvm.fit_head(Backbone(), [{"image": x, "other": -x, "label": y}])
+    torch.testing.assert_close(head(x), torchsvm.fit_head(nn.Identity(), [(x, y)])(x))
+
+
 def test_a_transformers_model_is_a_backbone(tmp_path):
     transformers = pytest.importorskip("transformers")
     strings.save_bert(tmp_path)

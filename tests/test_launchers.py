@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from test_training import ENDLESS, files, fit, metrics, start, wait_for  # noqa: F401
+from test_training import ENDLESS, files, fit, metrics, ranks_of, start, wait_for  # noqa: F401
 
 from torchsvm.cli import main
 
@@ -70,11 +70,9 @@ def test_the_tasks_of_srun_are_the_ranks():
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_killed_rank_is_named_and_frees_the_folder(rank):
-    psutil = pytest.importorskip("psutil")
     process = start(fit("run", f"{ENDLESS} --trainer.devices 2"))
     wait_for("run/checkpoint.ckpt", process)
-    leader = psutil.Process(process.pid)
-    [leader, *leader.children()][rank].kill()
+    ranks_of(process)[rank].kill()
     errors = process.communicate(timeout=60)[1]
     assert process.returncode != 0
     assert errors.count("error:") == 1, errors

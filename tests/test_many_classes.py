@@ -3,7 +3,6 @@
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from itertools import islice
 
 import numpy as np
@@ -157,8 +156,6 @@ def test_dealt_stacks_resume_exactly_on_any_number_of_ranks(sizes, monkeypatch):
     monkeypatch.setattr(small, "MOST_ROUNDS", 12)  # so that some small pairs go on to a descent
     monkeypatch.setattr(active_set, "MOST_ROWS", 0)  # which then takes several steps
     monkeypatch.setattr(exact, "SHARED_STEP_WORK", 1.5 * descent.STEP_WORK)
-    # Up to Python 3.11, all instances share a cached property's lock.
-    monkeypatch.setattr(exact.ExactSolver.draft, "lock", nullcontext(), raising=False)
     x, y = blobs(sizes)
     arguments = solver_for(x, y, C=10)
 

@@ -13,6 +13,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from lightning.pytorch import Trainer
@@ -216,6 +217,12 @@ def wait_for(path, process):
         time.sleep(0.02)
 
 
+def ranks_of(process):
+    """Not every child is one: multiprocessing starts a helper to track tqdm's lock."""
+    leader = psutil.Process(process.pid)
+    return [leader, *(child for child in leader.children() if "fit" in child.cmdline())]
+
+
 ENDLESS = (
     "--model.n_components 40 --model.tol 1e-9 --checkpoint_seconds 0.2 --trainer.accelerator cpu"
 )
@@ -234,10 +241,9 @@ def test_a_signal_saves_and_fails(number, devices):
 
 @pytest.mark.usefixtures("files")
 def test_a_dying_rank_ends_the_job():
-    psutil = pytest.importorskip("psutil")
     process = start(fit("run", f"{ENDLESS} --trainer.devices 2"))
     wait_for("run/checkpoint.ckpt", process)
-    psutil.Process(process.pid).children()[0].kill()
+    ranks_of(process)[1].kill()
     process.communicate(timeout=60)
     assert process.returncode != 0
 

@@ -1,13 +1,11 @@
 """Matrix products without autograd. Most time is spent here, so routines are chosen here."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,7 +16,7 @@ from torchsvm.precision import without_autocast
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-Rows: TypeAlias = "Tensor | csr_array"  # sparse rows stay on the host, as SciPy holds them
+type Rows = Tensor | csr_array  # sparse rows stay on the host, as SciPy holds them
 
 ONEDNN_MIN_WORK = 1 << 21  # multiply-adds; below this its call overhead outweighs its speed
 ONEDNN_COMPILE_WORK = 1 << 24  # repays compiling for a shape that may never come again

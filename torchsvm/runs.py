@@ -1,6 +1,7 @@
 """A run's model with the user's own classes: its backbone and its kernel."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -163,12 +164,27 @@ def _separate_weights(path: Path) -> dict[str, torch.Tensor]:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
 
 
+@contextmanager
+def classes_in_any_argument() -> Iterator[None]:
+    """Build a ``class_path`` also where its argument is typed `Any`, as ``model.kernel`` is."""
+    from jsonargparse import set_parsing_settings
+    from jsonargparse._common import get_parsing_setting
+
+    before = get_parsing_setting("instantiate_subclass_spec_in_any")
+    set_parsing_settings(instantiate_subclass_spec_in_any=True)
+    try:
+        yield
+    finally:
+        set_parsing_settings(instantiate_subclass_spec_in_any=before)
+
+
 def _build(parts: Any, key: str, source: Path) -> nn.Module:
     from jsonargparse import ArgumentError, ArgumentParser
 
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument(key, type=nn.Module)
     try:
-        return parser.instantiate(parser.parse_object({key: parts[key]}))[key]
+        with classes_in_any_argument():
+            return parser.instantiate(parser.parse_object({key: parts[key]}))[key]
     except (ArgumentError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"cannot build the {key} that {source} names: {error}") from None

@@ -54,7 +54,9 @@ def test_one_cell_changes_no_scaling_of_plain_numbers(fit, write, width, scale):
 
     def read():
         rows = map(sparse.coo_array, x[:, None])
-        entries = (" ".join(map("{}:{}".format, row.col + 1, row.data)) for row in rows)
+        entries = (
+            " ".join(map("{}:{}".format, row.col + 1, row.data, strict=True)) for row in rows
+        )
         text = "".join(f"{i % 2} {row}\n" for i, row in enumerate(entries))
         return fit(write(text, f"{x.max()}.svm"), scale=scale)
 

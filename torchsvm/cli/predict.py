@@ -44,7 +44,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _columns(
-    model: "Model", scores: "Tensor", as_text: Any, with_scores: bool, with_probabilities: bool
+    model: Model, scores: Tensor, as_text: Any, with_scores: bool, with_probabilities: bool
 ) -> Columns:
     task, predicted = model.task, model.task.decide(scores).numpy(force=True)
     if task.name == "regression":

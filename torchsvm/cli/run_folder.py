@@ -55,7 +55,7 @@ class RunFolder:
         self.is_new = False
 
     @classmethod
-    def unused(cls) -> Iterator["RunFolder"]:
+    def unused(cls) -> Iterator[RunFolder]:
         """Candidates for `create`."""
         paths = (Path("runs", f"run-{number}") for number in count(1))
         return (cls(path) for path in paths if not path.exists())

@@ -37,7 +37,7 @@ def make_parser(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def open_run(options: argparse.Namespace, labels: bool) -> tuple["Model", Iterator[Any]]:
+def open_run(options: argparse.Namespace, labels: bool) -> tuple[Model, Iterator[Any]]:
     """The model, and the files' rows as its SVM takes them."""
     from torchsvm.data import Column, Schema, stream
     from torchsvm.model.libsvm_file import is_libsvm_file, read_for_libsvm_rows

@@ -9,6 +9,7 @@ from torchsvm.cli.config import dump, make_parser, parse
 from torchsvm.cli.job import Job
 from torchsvm.cli.run_folder import Record
 from torchsvm.estimators.scoring import scoring_by
+from torchsvm.runs import classes_in_any_argument
 from torchsvm.training.search import search
 
 
@@ -49,6 +50,7 @@ class TuningJob(Job):
         )
 
 
+@classes_in_any_argument()
 def run(arguments: Sequence[str]) -> None:
     parser = make_parser("tune")
     values = list[float] | None

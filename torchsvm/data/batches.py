@@ -25,7 +25,7 @@ def shuffled_batches(
     start_step: int = 0,
     rank: int = 0,
     world_size: int = 1,
-) -> Generator[Batch, None, None]:
+) -> Generator[Batch]:
     """This rank's share of each global batch from `start_step` on, without end.
 
     Batch `t` depends only on `seed` and `t`. An epoch is `ceil(len(dataset) / batch_size)` steps

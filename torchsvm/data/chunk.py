@@ -81,7 +81,7 @@ class Chunk:
             )
         return usual
 
-    def with_labels_from(self, positions: Sequence[int]) -> "Chunk":
+    def with_labels_from(self, positions: Sequence[int]) -> Chunk:
         """The chunk with these columns, if any, moved from `x` to `labels`."""
         if not positions:
             return self
@@ -96,7 +96,7 @@ class Chunk:
         names = self.names
         return replace(self, x=x, labels=as_labels(columns, [names[place] for place in positions]))
 
-    def as_table(self) -> "Chunk":
+    def as_table(self) -> Chunk:
         if self.is_table:
             return self
         if self.open_ended:
@@ -136,7 +136,7 @@ def as_column(values: Any) -> Any:
     """A NumPy array or pandas Series as a pyarrow array; as text if its types are mixed."""
     try:
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
+    except pa.ArrowException, OverflowError:
         return pa.array([None if value is None else str(value) for value in values])
 
 

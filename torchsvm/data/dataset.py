@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -12,7 +12,7 @@ from scipy import sparse
 from torchsvm.data.errors import DataError
 from torchsvm.strata import strata_of
 
-Matrix: TypeAlias = np.ndarray | sparse.csr_array
+type Matrix = np.ndarray | sparse.csr_array
 CACHED_VALUES = 1 << 17  # a block of this many float64 values stays in the CPU's cache
 
 
@@ -60,7 +60,7 @@ class Dataset(ABC):
             return np.zeros(len(indices), np.int64)
         return strata_of(self.targets_of(indices))
 
-    def portable(self) -> "Dataset":
+    def portable(self) -> Dataset:
         """Rows to take a checksum of. A network's features would differ from machine to machine."""
         return self
 
@@ -160,7 +160,7 @@ class ArrayDataset(Dataset):
         largest, size = 0.0, max(1, CACHED_VALUES * len(self) // max(self.x.nnz, 1))
         for first in range(0, len(self), size):
             starts = self.x.indptr[first : first + size + 1]
-            values = np.append(self.x.data[starts[0] : starts[-1]], 0)
+            values = np.append(self.x.data[starts[0] : starts[-1]], np.zeros(1))
             with np.errstate(over="ignore"):
                 largest = max(largest, np.add.reduceat(values**2, starts[:-1] - starts[0]).max())
         return float(largest)

@@ -26,7 +26,7 @@ class Input:
     embedded: Kind | None
 
     @classmethod
-    def of(cls, source: Source, embedder: Embedder | None, allow_pipes: bool = False) -> "Input":
+    def of(cls, source: Source, embedder: Embedder | None, allow_pipes: bool = False) -> Input:
         embedded = None if embedder is None else embedder.takes
         images = find_images(source) if embedded == "image" else None
         return cls([] if images else find_files(source, allow_pipes), images, embedded)
@@ -44,9 +44,7 @@ class Input:
     def cache(self, folder: str | os.PathLike[str] | None) -> Cache:
         return Cache(self.files, self.images.sources if self.images else [], folder)
 
-    def chunks(
-        self, request: ReadRequest, labels: bool, progress: bool
-    ) -> Generator[Chunk, None, None]:
+    def chunks(self, request: ReadRequest, labels: bool, progress: bool) -> Generator[Chunk]:
         chunks = (
             self.images.chunks(request, labels) if self.images else read_chunks(self.files, request)
         )

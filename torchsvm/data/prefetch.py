@@ -3,15 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-def map_ahead(
+def map_ahead[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], threads: int = 1
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """`map`, with the next `threads` results under way. Closing it ends the threads."""
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="torchsvm-data")

@@ -103,7 +103,7 @@ class Schema(Preprocessing):
         return {"version": VERSION, **_plain(self), **columns}
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Schema":
+    def from_dict(cls, saved: dict[str, Any]) -> Schema:
         values = _with_tuples(saved)
         if (version := values.pop("version", None)) not in range(1, VERSION + 1):
             raise DataError(

@@ -197,7 +197,7 @@ class Estimator(BaseEstimator):
             X = validate_data(self, X, reset=reset, **_row_checks(X))
             return X, np.zeros(X.shape[0])
         y = y.toarray() if sparse.issparse(y) else y
-        shape = () if y is None else np.asarray(y).shape
+        shape: tuple[int, ...] = () if y is None else np.asarray(y).shape
         are_several = len(shape) == 2 and shape[1] > 1
         return validate_data(self, X, y, reset=reset, multi_output=are_several, **_row_checks(X))
 

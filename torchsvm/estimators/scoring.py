@@ -1,6 +1,7 @@
 """scikit-learn's scorers, for a search."""
 
 import inspect
+from annotationlib import Format
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ def scoring_by(scoring: Any, classes: int) -> Scoring:
     name = ALIASES.get(scoring, scoring) if is_named else "score"
     name = "roc_auc_ovr" if name == "roc_auc" and classes > 2 else name
     scorer = get_scorer(name if is_named else scoring)
-    takes_weights = "sample_weight" in inspect.signature(scorer).parameters
+    arguments = inspect.signature(scorer, annotation_format=Format.STRING).parameters
+    takes_weights = "sample_weight" in arguments
 
     def score(model: Model, held: Batch) -> Score:
         estimator, y = estimator_class(model).from_model(model), held.y

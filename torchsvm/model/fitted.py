@@ -69,7 +69,7 @@ class Model:
     about: About = field(default_factory=About)
     _scorer: Scorer | None = field(default=None, init=False, repr=False)
 
-    def to(self, device: Device) -> "Model":
+    def to(self, device: Device) -> Model:
         """Move it. On Apple's GPUs, one that needs float64 or sparse tensors stays on the CPU."""
         tensors = *self.svm.parameters(), *self.svm.buffers()
         is_plain = not any(x.dtype == torch.float64 or x.is_sparse for x in tensors)

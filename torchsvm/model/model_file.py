@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -27,7 +27,6 @@ from torchsvm.nn.kernel_names import restore_kernel
 
 DESCRIPTION = "model.json"
 POLL_SECONDS = 0.01  # about as long as the save that is waited for
-T = TypeVar("T")
 
 
 def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
@@ -76,13 +75,13 @@ def load_model(folder: str | os.PathLike[str], kernel: nn.Module | None = None) 
     return build_model(path, description, tensors, kernel)
 
 
-def between_saves(folder: Path, read: Callable[[Path], T]) -> T:
+def between_saves[T](folder: Path, read: Callable[[Path], T]) -> T:
     """``read(folder)``, again if a save replaced the model meanwhile. It needs no write access."""
     while True:
         before = stamp(folder)
         try:
             result = read(folder)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             if stamp(folder) == before:
                 raise
         else:

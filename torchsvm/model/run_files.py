@@ -15,7 +15,7 @@ def has_run_config(folder: Path) -> bool:
     try:
         text = (folder / CONFIG).read_text("utf-8")
         config = yaml.safe_load(text)
-    except (FileNotFoundError, NotADirectoryError, ValueError, yaml.YAMLError):
+    except FileNotFoundError, NotADirectoryError, ValueError, yaml.YAMLError:
         return False
     if not (isinstance(config, dict) and config.keys() >= RESOLVED_KEYS and "resume" not in config):
         return False

@@ -1,6 +1,7 @@
 """Running a backbone for its features."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -43,7 +44,7 @@ def as_pair(backbone: nn.Module, batch: Any) -> Any:
     if len(targets := [name for name in batch if name in TARGET_KEYS]) > 1:
         raise ValueError(f"a batch must have one entry of targets, but this has {targets}")
     tensors = {k: v for k, v in batch.items() if isinstance(v, Tensor) and k not in targets}
-    named = inspect.signature(backbone.forward).parameters
+    named = inspect.signature(backbone.forward, annotation_format=Format.STRING).parameters
     inputs: Any = {name: value for name, value in tensors.items() if name in named}
     if not inputs and any(part.kind == part.VAR_KEYWORD for part in named.values()):
         inputs = tensors

@@ -82,7 +82,7 @@ class TableKernel(nn.Module):
         rows, columns = (part.long().numpy(force=True) for part in (x, z))
         return torch.from_numpy(self.values[rows, columns.T]).to(x)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TableKernel":
+    def __deepcopy__(self, memo: dict[int, Any]) -> TableKernel:
         """The values never change, and may fill most of the memory."""
         return TableKernel(self.values)
 

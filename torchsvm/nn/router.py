@@ -42,10 +42,10 @@ def by_group(
     groups, sizes = group[order].unique_consecutive(return_counts=True)
     if apart and len(group) * row_values < len(groups) * TURN_VALUES:
         size = 1 + PIECE_VALUES // row_values
-        return torch.cat(list(map(apart, x.split(size), group.split(size))))
+        return torch.cat(list(map(apart, x.split(size), group.split(size), strict=True)))
     members = order.split(sizes.tolist())
     parts = (x[rows if isinstance(x, Tensor) else rows.cpu().numpy()] for rows in members)
-    return torch.cat(list(map(together, parts, groups.tolist())))[order.argsort()]
+    return torch.cat(list(map(together, parts, groups.tolist(), strict=True)))[order.argsort()]
 
 
 def nearest(x: Tensor, centres: Tensor, count: int = 1) -> Tensor:

@@ -124,7 +124,7 @@ class SVM(nn.Module):
 
     @classmethod
     @torch.no_grad()
-    def of_head(cls, head: SVMHead) -> "SVM":
+    def of_head(cls, head: SVMHead) -> SVM:
         """A head in the form that model folders store."""
         basis, coef = head.features, head.effective_weight().T
         bias = coef.new_zeros(coef.shape[1]) if head.bias is None else head.bias.detach()
@@ -166,7 +166,7 @@ class SVM(nn.Module):
         return full.scatter(1, columns, self.coef)
 
     @torch.no_grad()
-    def collapsed(self, origin: Tensor) -> "SVM":
+    def collapsed(self, origin: Tensor) -> SVM:
         """An expansion in the kernel ``(x - origin).(z - origin)`` as a linear model."""
         assert isinstance(self.basis, KernelBasis)
         centres, bias = self.basis.rows(), self.bias.detach()

@@ -17,7 +17,7 @@ def load_pretrained(name: str) -> Pretrained:
         library = _library_of(name)
         import_extra(library, library.replace("_", "-"), name)
         return import_module(f"torchsvm.pretrained.of_{library}").Network(name)
-    except (ImportError, MemoryError):
+    except ImportError, MemoryError:
         raise
     except Exception as error:  # each library has errors of its own
         raise ValueError(f"cannot load the pretrained network {name}: {cause_of(error)}") from error

@@ -103,7 +103,7 @@ class Pretrained(nn.Module, ABC):
             spread = np.linalg.norm(exact - exact.mean(0))
             self._may_round = bool(np.linalg.norm(rounded - exact) < MOST_ROUNDING * spread)
         features = self._embed(cells, roughly, roughly and bool(self._may_round))
-        for row in np.flatnonzero(~np.isfinite(features).all(1))[:1]:
+        for row in np.flatnonzero(~np.isfinite(features).all(1))[:1].tolist():
             raise DataError(f"The network gives NaN or infinite features for {cells[row]!r:.200}.")
         return features
 

@@ -31,13 +31,13 @@ class Unseen:
     scores: Tensor | None = None
     scored: Any = field(default_factory=lambda: slice(None))
 
-    def then(self, later: "Unseen") -> "Unseen":
+    def then(self, later: Unseen) -> Unseen:
         """Both, with their totals summed."""
         parts = zip(self._rows(), later._rows(), strict=True)
         values, y, weight = map(np.concatenate, parts)
         return Unseen(values, y, weight, self.totals + later.totals)
 
-    def recent(self) -> "Unseen":
+    def recent(self) -> Unseen:
         """The last rows of each stratum."""
         strata = strata_of(self.y)
         order, counts = strata.argsort(kind="stable"), np.bincount(strata)

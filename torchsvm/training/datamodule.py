@@ -82,12 +82,12 @@ class SVMDataModule(LightningDataModule):
         is_fitting = self.scored_model is None
         return [] if is_fitting and "val" not in self.sets else self._blocks("val")
 
-    def test_dataloader(self) -> "Blocks":
+    def test_dataloader(self) -> Blocks:
         return self._blocks("test")
 
     predict_dataloader = test_dataloader
 
-    def _blocks(self, split: str) -> "Blocks":
+    def _blocks(self, split: str) -> Blocks:
         model, source = self.scored_model, self.sources[split]
         if model is not None and source is None and self.read_options.get("holdout"):
             self.setup()

@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from io import FileIO
 from pathlib import Path
 from typing import IO, Any
 
@@ -37,7 +38,7 @@ def _open_array(path: Path, stream: IO[bytes]) -> Any:
         raise DataError(f"{path} holds pickled objects. Save numbers, or labels as .astype(str).")
     if not is_by_column:
         return StreamedArray(stream, shape, dtype)
-    if getattr(stream, "name", None) == str(path):  # not compressed, so it can be mapped
+    if isinstance(getattr(stream, "raw", None), FileIO):  # not compressed, so it can be mapped
         return np.load(path, mmap_mode="r")
     return StreamedArray(stream, shape[::-1], dtype)[0 : shape[-1]].T
 

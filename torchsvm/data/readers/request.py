@@ -16,14 +16,14 @@ class ReadRequest(ReadOptions):
     partition: Mapping[str, str | None] = field(default_factory=dict)  # of the file being read
 
     @classmethod
-    def for_training(cls, options: ReadOptions, task: str = "auto") -> "ReadRequest":
+    def for_training(cls, options: ReadOptions, task: str = "auto") -> ReadRequest:
         targets = options.target if isinstance(options.target, list | tuple) else [options.target]
         told = (*targets, options.id, options.weight, options.group, options.image, *options.texts)
         names = [name for name in told if isinstance(name, str)]
         return cls(**vars(options), names=names, verbatim=[options.target] * (task == "multilabel"))
 
     @classmethod
-    def after_training(cls, options: ReadOptions, schema: Schema) -> "ReadRequest":
+    def after_training(cls, options: ReadOptions, schema: Schema) -> ReadRequest:
         # A few rows of words could pass for a header.
         is_all_text = {bool(c.categories or c.is_string) for c in schema.columns if c.is_used} == {
             True

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,9 +23,6 @@ _MOST_THREADS = 8  # each holds a block, and one thread has to take in all that 
 _LONGEST_FIELD_LINES = 10_000  # a quote still open after these is a stray one
 
 
-_Parsed = TypeVar("_Parsed")
-
-
 class Block(NamedTuple):
     data: bytes  # UTF-8, each line ended by a line feed
     path: Path
@@ -41,7 +38,7 @@ class Block(NamedTuple):
                 "`encoding`, for example to cp1252 or utf-16."
             ) from None
 
-    def lines(self, start: int, stop: int | None = None) -> "Block":
+    def lines(self, start: int, stop: int | None = None) -> Block:
         """The block's lines in `range(start, stop)`."""
         ends = [0, *(np.flatnonzero(np.frombuffer(self.data, np.uint8) == 10) + 1)]
         edges = ends[start : None if stop is None else stop + 1] or [0]
@@ -108,5 +105,7 @@ def read_blocks(path: Path, request: ReadRequest, quoted: bool = False) -> Itera
             size = min(2 * size, 4 * BLOCK_BYTES) if lines < _FEW_LINES else size
 
 
-def parse_blocks(parse: Callable[[Block], _Parsed], blocks: Iterable[Block]) -> Iterator[_Parsed]:
+def parse_blocks[Parsed](
+    parse: Callable[[Block], Parsed], blocks: Iterable[Block]
+) -> Iterator[Parsed]:
     return map_ahead(parse, blocks, min(pa.cpu_count(), _MOST_THREADS))

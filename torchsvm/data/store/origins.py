@@ -24,6 +24,6 @@ class Origins:
         for index in np.flatnonzero(varies & (_FAR * (high - low) < np.abs(low))):
             self.values[columns[index]] = low[index]
             if not np.isnan(before[index]):
-                self._writer.overwrite_column(columns[index], before[index] - low[index])
+                self._writer.overwrite_column(int(columns[index]), before[index] - low[index])
         self._undecided, self._constants = columns[~varies], low[~varies]
         return raw - self.values if self.values.any() else raw

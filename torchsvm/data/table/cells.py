@@ -120,7 +120,8 @@ def numbers(chunk: Chunk, name: str, column: Any, unit: str = "") -> np.ndarray:
 def check_finite(chunk: Chunk, x: Matrix, names: list[str] | None = None) -> None:
     """Refuse what float32 cannot hold. Named columns may have NaN, for a missing value."""
     values = x.data if isinstance(x, sparse.csr_array) else x
-    highest, lowest = (np.fmax, np.fmin) if names else (np.maximum, np.minimum)
+    highest: Any = np.fmax if names else np.maximum
+    lowest: Any = np.fmin if names else np.minimum
     peak = max(float(highest.reduce(values, None, initial=0)), 0.0)
     if peak <= _LARGEST and float(lowest.reduce(values, None, initial=0)) >= -_LARGEST:
         return

@@ -31,7 +31,7 @@ class Targets(NamedTuple):
     y: np.ndarray
 
     @classmethod
-    def without(cls, is_dropped: np.ndarray, y: np.ndarray) -> "Targets":
+    def without(cls, is_dropped: np.ndarray, y: np.ndarray) -> Targets:
         kept = np.flatnonzero(~is_dropped) if is_dropped.any() else slice(None)
         return cls(kept, y[kept])
 

@@ -41,7 +41,7 @@ class Part(NamedTuple):
     @classmethod
     def of(
         cls, stack: DualStack, slots: int, bias: Tensor, *values: Tensor, unseen: Tensor | None
-    ) -> "Part":
+    ) -> Part:
         """`values` are the coefficients and the scores. Padding is left out."""
         parts = [places_of(stack, slots), *values, *([] if unseen is None else [unseen])]
         parts = [part.flatten() for part in parts]

@@ -19,7 +19,7 @@ class PassKernel:
     def __init__(self, tiles: Tiles, rows: Tensor) -> None:
         self.tiles, self.rows = tiles, rows
 
-    def only(self, problems: Tensor) -> "PassKernel":
+    def only(self, problems: Tensor) -> PassKernel:
         return PassKernel(self.tiles, self.rows[problems])
 
     def gram(self, batch: Tensor) -> Tensor:
@@ -63,17 +63,21 @@ class RaggedKernel(PassKernel):
     def __init__(self, tiles: Tiles, rows: Sequence[Tensor], length: int) -> None:
         self.tiles, self.parts, self.length = tiles, rows, length
 
-    def only(self, problems: Tensor) -> "RaggedKernel":
+    def only(self, problems: Tensor) -> RaggedKernel:
         return RaggedKernel(self.tiles, [self.parts[i] for i in problems.tolist()], self.length)
 
     def gram(self, batch: Tensor) -> Tensor:
         rows = self._rows(batch)
         centres = self.tiles.as_centres(rows)
-        return torch.stack(list(map(self.tiles.tile, centres.split(1), rows.split(1))))[:, 0]
+        return torch.stack(
+            list(map(self.tiles.tile, centres.split(1), rows.split(1), strict=True))
+        )[:, 0]
 
     def against_all(self, batch: Tensor) -> Tensor:
         centres = self.tiles.as_centres(self._rows(batch)).split(1)
-        return self._padded(map(self.tiles.tile, centres, (rows[None] for rows in self.parts)))
+        return self._padded(
+            map(self.tiles.tile, centres, (rows[None] for rows in self.parts), strict=True)
+        )
 
     def effect(self, change: Tensor, batch: Tensor) -> Tensor:
         has_moved = change.any(1)

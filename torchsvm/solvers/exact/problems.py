@@ -31,20 +31,20 @@ class Duals:
     has_margin: bool = True
 
     @classmethod
-    def of(cls, stack: DualStack, coef: Tensor, scores: Tensor) -> "Duals":
+    def of(cls, stack: DualStack, coef: Tensor, scores: Tensor) -> Duals:
         return cls(coef, scores, *(getattr(stack, field.name) for field in fields(cls)[2:]))
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Duals":
+    def map(self, change: Callable[[Tensor], Tensor]) -> Duals:
         """The result of slicing or gathering every tensor alike."""
         changed: dict[str, Any] = {
             k: change(v) for k, v in vars(self).items() if isinstance(v, Tensor)
         }
         return replace(self, **changed)
 
-    def only(self, problems: Tensor | slice) -> "Duals":
+    def only(self, problems: Tensor | slice) -> Duals:
         return self.map(lambda values: values[problems])
 
-    def at(self, rows: Tensor) -> "Duals":
+    def at(self, rows: Tensor) -> Duals:
         """A copy of ``(problems, k)`` rows."""
         return self.map(lambda values: take(values, rows))
 

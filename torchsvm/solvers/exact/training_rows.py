@@ -55,7 +55,7 @@ class TrainingRows:
             return indexed_tiles(self.kernel, self.x, self.like, self.memory), numbers
         return self._dense_tiles, self._dense_tiles.embed(self.x)
 
-    def tabulated(self, strata: Tensor, memo: Memo) -> "TrainingRows":
+    def tabulated(self, strata: Tensor, memo: Memo) -> TrainingRows:
         """A copy that reads the whole Gram matrix, which `memo` has or gets.
 
         Each stratum's rows lie together in it, so that a pair's line is two short stretches.

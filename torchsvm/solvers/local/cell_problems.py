@@ -34,7 +34,7 @@ class Problems(NamedTuple):
     biases: Tensor
     duals: Duals
 
-    def only(self, kept: Tensor) -> "Problems":
+    def only(self, kept: Tensor) -> Problems:
         return Problems(self.rows[kept], self.biases[kept], self.duals.only(kept))
 
 

@@ -33,7 +33,7 @@ def corrected(plan: Plan, svm: LocalSVM, seen: Tensor, data: Dataset) -> tuple[L
     parts = [Expansions(*(values.detach() for values in svm.expansions()))]
     for batch in batch_of[batch_of >= 0].unique():
         rows = np.flatnonzero((batch_of == batch).cpu())
-        own = CellRows(data.take(rows), cells[rows].cpu().numpy())
+        own = CellRows(data.take(rows), cells.cpu().numpy()[rows])
         part = solve_cells(plan, own, 2 * size, like, scores_of(svm, own.batch.x)).expansions
         steps = step[part.cells].repeat_interleave(part.sizes[:, 1])
         parts.append(part._replace(coef=part.coef * steps))

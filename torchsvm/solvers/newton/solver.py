@@ -304,7 +304,7 @@ class NewtonSolver(Solver):
         self.anchor, self.surveyed = self.point, objective
         self.rows, self.factors = survey.kept()
         descent = self.descent = self._new_descent()
-        coefs = list(map(present_coef, descent.blocks, descent.residuals))
+        coefs = list(map(present_coef, descent.blocks, descent.residuals, strict=True))
         for block, residual, coef in zip(descent.blocks, descent.residuals, coefs, strict=True):
             block.add_pull(pull, -coef)
             block.add(losses, -block.losses(residual))
