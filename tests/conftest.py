@@ -19,6 +19,10 @@ def pytest_collection_finish():
     gc.set_threshold(700, 10, 100)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton lists its objects as leaks
+
+
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
 def device(request):
     return torch.device(request.param)

@@ -263,6 +263,7 @@ def test_two_processes_match_one(model, launcher):
     for process in processes:
         errors = process.communicate(timeout=120)[1]
         assert process.returncode == 0, errors
+        assert "leaked" not in errors
     one, two = metrics("one"), metrics("two")
     assert two["val_accuracy"] == pytest.approx(one["val_accuracy"], abs=0.003)
     # The ranks' shared figure equals one process's count over all 1,001 rows.

@@ -1,6 +1,7 @@
 """The ``torchsvm`` command. Each command's imports wait until it has been chosen."""
 
 import argparse
+import atexit
 import gc
 import os
 import sys
@@ -18,6 +19,12 @@ COMMANDS = {
     "export": "write a trained model as ONNX, or in LIBSVM's format",
 }
 FULL_CARD = "Lower model.memory_mb or network.batch_size, free the GPU, or use the CPU."
+
+
+def _free_triton() -> None:
+    """Triton, which Lightning imports if it is there, lists frozen objects as leaks at exit."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -39,6 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             module = import_quickly(f"{__name__}.{command}")
             if is_own_process:  # the libraries stay to the end, so no collection need visit them
                 gc.freeze()
+                atexit.register(_free_triton)
             module.run(arguments[1:])
         except BrokenPipeError:  # as in `torchsvm predict ... | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

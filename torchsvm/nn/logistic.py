@@ -34,7 +34,8 @@ def fit_pairs(
     """
     classes = len(totals)
     first, second = np.triu_indices(classes, 1)
-    prior, count = np.log(totals[first] / totals[second]), len(first)
+    odds: np.ndarray = totals[first] / totals[second]
+    prior, count = np.log(odds), len(first)
     if count > MANY_PAIRS:
         slope, of_prior = _fit_all_rivals(leads, labels, weight, totals)
         return np.array(slope), (1 + of_prior) * prior
@@ -164,7 +165,9 @@ def _fit_all_rivals(
     counts = np.hstack([near < known, stretch + 0 * near]).T
     slots = np.take_along_axis(leads.argsort(1), places, 1)
     lead = _tamed(np.nan_to_num(np.take_along_axis(leads, slots, 1)))
-    prior = np.log(totals[slots + (slots >= labels[:, None])] / totals[labels, None])
+    rivals: np.ndarray = slots + (slots >= labels[:, None])
+    odds: np.ndarray = totals[rivals] / totals[labels, None]  # nested, mypy takes minutes on it
+    prior = np.log(odds)
     features = np.pad(np.stack([-lead.T, 0 * lead.T, prior.T]), ((0, 0), (1, 0), (0, 0)))
     base = features[2] + np.log(np.vstack([np.ones(len(labels)), counts.clip(1e-30)]))
     doubt = DOUBT / (len(labels) + 2)

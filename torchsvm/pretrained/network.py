@@ -136,7 +136,9 @@ class Pretrained(nn.Module, ABC):
         else:
             order, counts = np.arange(len(cells)), np.full(len(cells), IMAGES_AT_ONCE)
         while start < len(cells):
-            yield order[start : (start := start + factor * counts[order[start]])]
+            count = factor * int(counts[order[start]])
+            yield order[start : start + count]
+            start += count
 
     @torch.no_grad()
     def _finish_loading(self) -> None:

@@ -19,7 +19,8 @@ class Origins:
     def subtract(self, raw: np.ndarray) -> np.ndarray:
         """From the rows that the writer gets next."""
         columns, before = self._undecided, self._constants
-        low, high = (f(before, f.reduce(raw[:, columns], axis=0)) for f in (np.fmin, np.fmax))
+        values = raw[:, columns]
+        low, high = np.fmin(before, np.fmin.reduce(values)), np.fmax(before, np.fmax.reduce(values))
         varies = low < high
         for index in np.flatnonzero(varies & (_FAR * (high - low) < np.abs(low))):
             self.values[columns[index]] = low[index]

@@ -170,7 +170,8 @@ class DealtRows:
         is_held &= stays[: len(numbers)]
         rows, cells, weight = rows[stays], cells[stays], 1 / chance[stays]
         again = np.flatnonzero((probe[cells] >= 0) & ~is_held[rows])
-        batches = np.r_[self.plan.batch[cells], probe[cells[again]]]
+        probed = cells[again]
+        batches = np.r_[self.plan.batch[cells], probe[probed]]
         entries = np.r_[np.arange(len(rows)), again]
         order = batches.astype(np.min_scalar_type(self.plan.batches)).argsort(kind="stable")
         block = self.data.take(numbers)[:2] if self.copies else ()
