@@ -6,8 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
-from test_training import ENDLESS, files, fit, metrics, ranks_of, start, wait_for  # noqa: F401
+from test_training import ENDLESS, files, fit, metrics, start, wait_for  # noqa: F401
 
 from torchsvm.cli import main
 
@@ -66,6 +67,12 @@ def test_the_tasks_of_srun_are_the_ranks():
     assert metrics("runs/run-1")["val_accuracy"] == pytest.approx(
         metrics("one")["val_accuracy"], abs=0.003
     )
+
+
+def ranks_of(process):
+    """Not every child is one: multiprocessing starts a helper to track tqdm's lock."""
+    leader = psutil.Process(process.pid)
+    return [leader, *(child for child in leader.children() if "fit" in child.cmdline())]
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -13,7 +13,6 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from lightning.pytorch import Trainer
@@ -217,12 +216,6 @@ def wait_for(path, process):
         time.sleep(0.02)
 
 
-def ranks_of(process):
-    """Not every child is one: multiprocessing starts a helper to track tqdm's lock."""
-    leader = psutil.Process(process.pid)
-    return [leader, *(child for child in leader.children() if "fit" in child.cmdline())]
-
-
 ENDLESS = (
     "--model.n_components 40 --model.tol 1e-9 --checkpoint_seconds 0.2 --trainer.accelerator cpu"
 )
@@ -237,15 +230,6 @@ def test_a_signal_saves_and_fails(number, devices):
     assert "--resume" in process.communicate(timeout=60)[1]
     assert process.returncode != 0
     assert torch.load("run/checkpoint.ckpt", weights_only=True)["global_step"] > 0
-
-
-@pytest.mark.usefixtures("files")
-def test_a_dying_rank_ends_the_job():
-    process = start(fit("run", f"{ENDLESS} --trainer.devices 2"))
-    wait_for("run/checkpoint.ckpt", process)
-    ranks_of(process)[1].kill()
-    process.communicate(timeout=60)
-    assert process.returncode != 0
 
 
 @pytest.mark.usefixtures("files")
