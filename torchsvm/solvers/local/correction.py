@@ -31,9 +31,10 @@ def corrected(plan: Plan, svm: LocalSVM, seen: Tensor, data: Dataset) -> tuple[L
     step = (counts / (seen + counts).clamp_min(1)).sqrt().to(like) / svm.share  # as SGD's decays
     batch_of = (counts.cumsum(0) // size).to(cells)[cells].where(svm.places[cells] >= 0, -1)
     parts = [Expansions(*(values.detach() for values in svm.expansions()))]
-    for batch in batch_of[batch_of >= 0].unique():
-        rows = np.flatnonzero((batch_of == batch).cpu())
-        own = CellRows(data.take(rows), cells.cpu().numpy()[rows])
+    host_cells, host_batches = cells.cpu().numpy(), batch_of.cpu().numpy()
+    for batch in np.unique(host_batches[host_batches >= 0]):
+        rows = np.flatnonzero(host_batches == batch)
+        own = CellRows(data.take(rows), host_cells[rows])
         part = solve_cells(plan, own, 2 * size, like, scores_of(svm, own.batch.x)).expansions
         steps = step[part.cells].repeat_interleave(part.sizes[:, 1])
         parts.append(part._replace(coef=part.coef * steps))
