@@ -107,6 +107,8 @@ class Dataset(ABC):
             count += self.num_features * (len(y) if weight is None else float(weight.sum()))
             total += float(weighted.sum())
             squares += float(np.einsum("i,i", weighted.ravel(), values.ravel()))
+        if not np.isfinite(squares):
+            raise DataError("The features are so large that their squares overflow. Scale them.")
         return max(squares / count - (total / count) ** 2, 0.0) if count else 0.0
 
     def largest_square_distance(self, origin: np.ndarray | None, rows: int) -> float:
@@ -160,7 +162,7 @@ class ArrayDataset(Dataset):
         largest, size = 0.0, max(1, CACHED_VALUES * len(self) // max(self.x.nnz, 1))
         for first in range(0, len(self), size):
             starts = self.x.indptr[first : first + size + 1]
-            values = np.append(self.x.data[starts[0] : starts[-1]], np.zeros(1))
+            values = np.append(self.x.data[starts[0] : starts[-1]], np.zeros(1))  # to float64
             with np.errstate(over="ignore"):
                 largest = max(largest, np.add.reduceat(values**2, starts[:-1] - starts[0]).max())
         return float(largest)
