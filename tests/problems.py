@@ -69,3 +69,12 @@ def objective(svc, x, y, C, power=1, weight=1.0):
     scores = svc.classifier_.scores(x).double().cpu().numpy()
     loss = summed_loss(scores, y, svc.module_.strategy, power, weight)
     return float(svc.module_.penalty().detach()) + C * loss
+
+
+def one_hot_table(rows, numbers, seed=0):
+    """One-hot columns, heavy-tailed numbers among them, and three classes."""
+    rng = np.random.default_rng(seed)
+    codes = rng.integers(20, size=(rows, 9))
+    flags = np.eye(20)[codes].reshape(rows, -1)
+    x = np.insert(flags, [7] * numbers, rng.standard_t(3, (rows, numbers)), 1)
+    return x.astype(np.float32), (codes[:, 0] + (x[:, 7] > 0.5)) % 3

@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from problems import overlapping
+from problems import one_hot_table, overlapping
 from scipy import optimize, sparse
 from sklearn import svm as libsvm
 
@@ -42,7 +42,6 @@ from torchsvm.tasks import Classification
 from torchsvm.tasks.task import StackLimits
 from torchsvm.tiles import eight_bit
 from torchsvm.tiles.dense import dense_tiles
-from torchsvm.tiles.eight_bit import byte_tiles
 from torchsvm.tiles.scorer import Scorer
 from torchsvm.tiles.sparse import SparseTiles
 
@@ -97,6 +96,11 @@ def test_tiles_match_the_kernel(kernel, is_sparse):
     torch.testing.assert_close(result, coef @ kernel(z, x), atol=1e-3, rtol=1e-4)
 
 
+def in_bytes(kernel, x, may_round):
+    found = ((tiles, tiles.embed(x)) for tiles in eight_bit.byte_tiles(kernel, x, may_round))
+    return next((pair for pair in found if pair[1] is not None), None)
+
+
 needs_integers = pytest.mark.skipif(
     not has_integer_product(torch.device("cpu")), reason="this CPU has no fast int8 product"
 )
@@ -110,7 +114,7 @@ def test_lossless_bytes_match_the_kernel(steps, low, high, width):
     levels[0], levels[1] = 0, steps  # the farthest two rows can be
     x = (low + levels * (high - low) / steps).astype(np.float32)
     kernel = torchsvm.RBFKernel(float(1 / (width * x.var())))
-    tiles, rows = byte_tiles(kernel, x, torch.zeros(1), may_round=False)
+    tiles, rows = in_bytes(kernel, x, may_round=False)
     expected = kernel.double()(*[torch.from_numpy(x).double()] * 2).float()
     torch.testing.assert_close(tiles.tile(tiles.as_centres(rows), rows), expected)
     stack = rows.unflatten(0, (3, 100))
@@ -121,18 +125,9 @@ def test_lossless_bytes_match_the_kernel(steps, low, high, width):
 def test_one_value_between_the_levels_is_not_lossless(stray, monkeypatch):
     monkeypatch.setattr(eight_bit, "has_integer_product", lambda _: True)  # no product is taken
     x = np.random.default_rng(0).integers(2, size=(9000, 64)).astype(np.float32)
-    assert byte_tiles(torchsvm.RBFKernel(0.1), x, torch.zeros(1), may_round=False)[0].is_lossless
+    assert in_bytes(torchsvm.RBFKernel(0.1), x, may_round=False)[0].is_lossless
     x[8998, 3] = stray
-    assert byte_tiles(torchsvm.RBFKernel(0.1), x, torch.zeros(1), may_round=False) is None
-
-
-def table(rows, numbers, seed=0):
-    """One-hot columns, heavy-tailed numbers among them, and three classes."""
-    rng = np.random.default_rng(seed)
-    codes = rng.integers(20, size=(rows, 9))
-    flags = np.eye(20)[codes].reshape(rows, -1)
-    x = np.insert(flags, [7] * numbers, rng.standard_t(3, (rows, numbers)), 1)
-    return x.astype(np.float32), (codes[:, 0] + (x[:, 7] > 0.5)) % 3
+    assert in_bytes(torchsvm.RBFKernel(0.1), x, may_round=False) is None
 
 
 @needs_integers
@@ -141,8 +136,12 @@ def table(rows, numbers, seed=0):
 @pytest.mark.parametrize("packed_rows", [600, 601])
 def test_sums_over_flags_match_the_kernel(numbers, gamma, packed_rows, monkeypatch):
     monkeypatch.setattr(eight_bit, "PACKED_ROWS", packed_rows)
-    (x, _), kernel, coef = table(600, numbers), torchsvm.RBFKernel(gamma), torch.randn(1, 2, 600)
-    tiles, rows = byte_tiles(kernel, x, torch.zeros(1), may_round=False)
+    (x, _), kernel, coef = (
+        one_hot_table(600, numbers),
+        torchsvm.RBFKernel(gamma),
+        torch.randn(1, 2, 600),
+    )
+    tiles, rows = in_bytes(kernel, x, may_round=False)
     assert isinstance(tiles, eight_bit.FlagTiles) == bool(numbers)
     expected = coef.double() @ kernel.double()(*[torch.from_numpy(x).double()] * 2)
     found = tiles.expand(coef, tiles.as_centres(rows[None]), rows[None])
@@ -153,8 +152,12 @@ def test_sums_over_flags_match_the_kernel(numbers, gamma, packed_rows, monkeypat
 @needs_integers
 @pytest.mark.parametrize("stray", [None, 0.37, 2.0, -1.0, 1e30])
 @pytest.mark.parametrize("numbers", [0, 3])
-def test_predicting_in_bytes_changes_no_score(numbers, stray):
-    svc, (x, _) = torchsvm.SVC().fit(*table(900, numbers)), table(400, numbers, seed=1)
+def test_predicting_in_bytes_changes_no_score(numbers, stray, monkeypatch):
+    monkeypatch.setattr("torchsvm.tiles.compact.one_hot_tiles", lambda *_: None)
+    svc, (x, _) = (
+        torchsvm.SVC().fit(*one_hot_table(900, numbers)),
+        one_hot_table(400, numbers, seed=1),
+    )
     x[399, 50] = x[399, 50] if stray is None else stray
     scorer = Scorer(svc.module_)
     found = scorer(x)
@@ -168,7 +171,7 @@ def test_predicting_in_bytes_changes_no_score(numbers, stray):
 def test_rounded_bytes_are_close_despite_a_large_column(width):
     x = torch.randn(400, width) * torch.tensor([20.0] + [1] * (width - 1)) + 3
     kernel = torchsvm.RBFKernel(float(1 / (width * x.var())))
-    tiles, rows = byte_tiles(kernel, x.numpy(), torch.zeros(1), may_round=True)
+    tiles, rows = in_bytes(kernel, x.numpy(), may_round=True)
     assert not tiles.is_lossless
     assert (tiles.tile(tiles.as_centres(rows), rows) - kernel(x, x)).abs().mean() < 2e-3
 

@@ -24,6 +24,7 @@ from torchsvm.nn.kernels import traits_of
 SMALLEST_EXPONENT = -60.0  # keeps kernel values, and products of them, clear of subnormals
 CPU_TILE, GPU_TILE = 1 << 20, 1 << 27  # values: what the cache holds, or half a gigabyte
 LONE_WORK = 1 << 23  # multiply-adds, from which a product is faster alone than in a stack
+CUSTOM_COST = 8  # times a product's, for a kernel that is none, such as the Laplacian
 BAND = 1024  # centres in a tile; a round number lets oneDNN reuse its routines
 
 
@@ -43,6 +44,11 @@ class Tiles:
     def as_centres(self, rows: Any) -> Any:
         """Embedded rows in the form that `tile` takes on its other side."""
         return rows
+
+    def value_cost(self, rows: Tensor) -> float:
+        """Of a kernel value among embedded rows in `expand`, in columns of a float32 product."""
+        is_product = self.traits.form in ("gaussian", "dots")
+        return rows.shape[-1] * rows.element_size() / 4 * (1 if is_product else CUSTOM_COST)
 
     def tile(self, a: Any, b: Any) -> Tensor:
         """A new ``(..., len(a), len(b))`` tensor of kernel values; one side is `as_centres`."""
@@ -103,6 +109,9 @@ class LinearTiles(DotTiles):
 
     def embed(self, x: Any) -> Tensor:
         return dense_like(x, self.origin) - self.origin
+
+    def value_cost(self, rows: Tensor) -> float:
+        return 0
 
     def expand(self, coef: Tensor, centres: Tensor, rows: Tensor) -> Tensor:
         return product(coef @ centres, rows)

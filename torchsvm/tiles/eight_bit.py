@@ -18,7 +18,7 @@ from torchsvm.linalg import (
     large_empty,
     product,
 )
-from torchsvm.nn.kernels import RBFKernel, traits_of
+from torchsvm.nn.kernels import RBFKernel
 from torchsvm.tiles.dense import SMALLEST_EXPONENT, RBFTiles, Tiles
 from torchsvm.tiles.origin import mean_without_outliers
 
@@ -152,24 +152,11 @@ class FlagTiles(RBFTiles):
         return embedded[..., self.width :].contiguous().view(torch.float32)
 
 
-def byte_tiles(
-    kernel: Any, x: Any, like: Tensor, may_round: bool
-) -> tuple[ByteTiles | FlagTiles, Tensor] | None:
-    """Tiles and embedded rows, if they would be both fast and close."""
-    suits = (
-        traits_of(kernel).form == "gaussian"
-        and isinstance(x, np.ndarray)
-        and like.dtype == torch.float32
-    )
-    if not (suits and MIN_WIDTH <= x.shape[1] <= MAX_WIDTH and has_integer_product(like.device)):
-        return None
-    for tiles in _candidates(kernel, x, may_round):
-        if (embedded := tiles.embed(x)) is not None:
-            return tiles, embedded
-    return None
-
-
-def _candidates(kernel: RBFKernel, x: np.ndarray, may_round: bool) -> Iterator[Any]:
+def byte_tiles(kernel: RBFKernel, x: Any, may_round: bool) -> Iterator[ByteTiles | FlagTiles]:
+    """Those that may suit these rows, the best first. Only `embed` can tell."""
+    suits = isinstance(x, np.ndarray) and MIN_WIDTH <= x.shape[1] <= MAX_WIDTH
+    if not (suits and has_integer_product(torch.device("cpu"))):
+        return
     blocks, per_width = _blocks(x), math.sqrt(float(kernel.gamma))
     low, step = _levels(blocks)
     if step * per_width <= WIDEST_STEP:

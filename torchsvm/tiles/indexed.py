@@ -1,5 +1,6 @@
 """Tiles between rows that the dual solver knows by number, since it can stack only tensors."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from torchsvm.tiles.dense import Tiles
 from torchsvm.tiles.sparse import SPARSE_TILE, SparseTiles
 
 LINES = 256  # of the Gram matrix, fetched at once: few enough to stay in the cache
+SPARSE_COST = 1000  # of a kernel value, in dense columns; documents take this or more
+PIECES = 8  # of a line, so that the cores share a single sum
 LINE_SPEED = 32  # entries of a line that are read in the time of one scattered entry
 
 
@@ -24,10 +27,11 @@ def indexed_tiles(kernel: nn.Module, x: Any, like: Tensor, memory: float) -> Til
 
 
 def fill_gram(gram: Tensor, tiles: Tiles, rows: Any) -> Tensor:
-    """With the kernel values among embedded rows. Only half of them are computed."""
-    height = 2 * LINES
-    for start in range(0, rows.shape[0], height):
-        band = tiles.tile(tiles.as_centres(rows[start : start + height]), rows[start:])
+    """With the kernel values among one problem's embedded rows. Only half are computed."""
+    height = 2 * LINES if len(gram) > 32 * LINES else LINES  # the first square is computed whole
+    for start in range(0, len(gram), height):
+        centres = tiles.as_centres(rows[..., start : start + height, :])
+        band = tiles.tile(centres, rows[..., start:, :]).flatten(0, -2)
         gram[start : start + height, start:] = band
         for first in range(height, band.shape[1], height):  # squares turn over within the cache
             square = band[:, first : first + height]
@@ -40,6 +44,9 @@ class SparseRowTiles(Tiles):
         super().__init__(kernel, like)
         self.sparse, self.x = SparseTiles(kernel, like), x
         self.size = self.sparse.size
+
+    def value_cost(self, rows: Tensor) -> float:
+        return 0 if self.traits.form == "linear" else SPARSE_COST
 
     def tile(self, centres: Tensor, rows: Tensor) -> Tensor:
         return torch.stack([self.sparse.tile(*pair) for pair in self._sparse(centres, rows)])
@@ -63,7 +70,13 @@ class GramTiles(Tiles):
         super().__init__(kernel, gram.new_zeros(1))
         self.gram, self.size = gram, SPARSE_TILE
 
+    def value_cost(self, rows: Tensor) -> float:
+        return 0
+
     def tile(self, centres: Tensor, rows: Tensor) -> Tensor:
+        if len(rows) == 1 and 2 * rows.shape[1] < len(self.gram):  # twice as fast as `take`
+            flat = self.gram.reshape(1, -1).expand(centres.shape[1], -1)
+            return flat.gather(1, centres[0] * self.gram.shape[1] + rows[0].T)[None]
         if len(rows) == 1:
             lines = self.gram.index_select(0, centres.flatten())
             return lines.index_select(1, rows.flatten())[None]
@@ -79,6 +92,14 @@ class GramTiles(Tiles):
                 centres[..., 0], self.gram, mode="sum", per_sample_weights=coef[:, 0]
             )
             return sums.gather(1, rows[..., 0])[:, None]
+        pieces = math.gcd(self.gram.shape[1], PIECES)
+        if coef.shape[1] == 1 and pieces > 1 and rows.numel() >= centres.numel():
+            places = centres[0].T * pieces + torch.arange(pieces, device=coef.device)[:, None]
+            stretches, weights = self.gram.reshape(len(self.gram) * pieces, -1), coef[0]
+            sums = nn.functional.embedding_bag(
+                places, stretches, mode="sum", per_sample_weights=weights.expand_as(places)
+            )
+            return sums.view(1, 1, -1).index_select(2, rows.flatten())
         sums = coef.new_zeros(coef.shape[1], len(self.gram))
         if rows.numel() < centres.numel():
             sums.index_add_(1, centres.flatten(), coef[0])

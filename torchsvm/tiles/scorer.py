@@ -9,18 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.functional.kernels import typical_row
-from torchsvm.linalg import dense_like, product, rows_like, times
+from torchsvm.linalg import Rows, product, rows_like, times
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import SVM, KernelBasis
+from torchsvm.tiles.compact import compact_tiles
 from torchsvm.tiles.dense import BAND, Tiles, dense_tiles
-from torchsvm.tiles.eight_bit import byte_tiles
+from torchsvm.tiles.one_hot import OneHotTiles
 from torchsvm.tiles.sparse import SparseTiles
 
 CHUNK_VALUES = 1 << 22  # of the rows or their scores: 16 MB, whatever the input's size
 LEAST_ROWS, MOST_SCORES = 256, 1 << 24  # fewer rows make slow products, but 64 MB is the limit
 SHORT_LINES = 128  # `index_add_` makes a call for each line, which many shorter ones do not repay
 SHARING_CLASSES, SHARING_WIDTH = 4, 64
-BYTE_ROWS = 256  # fewer rows, or centres, do not repay converting the others to 8 bits
+COMPACT_ROWS = 256  # fewer rows, or centres, do not repay converting the others
 CLASS_COST = 1 << 13  # a turn of the loop over the classes, in kernel values
 
 
@@ -91,12 +92,12 @@ class Scorer:
         return basis_tiles(self.model.basis, self.coef)
 
     @cached_property
-    def in_bytes(self) -> tuple[Tiles, Tensor] | None:
-        """Tiles and centres in 8 bits, if that loses nothing."""
+    def compact(self) -> tuple[Tiles, Tensor] | None:
+        """Tiles and centres in a faster form, if one loses nothing."""
         basis = self.model.basis
-        if not (isinstance(basis, KernelBasis) and self.coef.is_cpu) or basis.centres.is_sparse:
+        if not (isinstance(basis, KernelBasis) and self.coef.is_cpu):
             return None
-        found = byte_tiles(basis.kernel, basis.centres.numpy(force=True), self.coef, False)
+        found = compact_tiles(basis.kernel, _on_host(basis.rows()), self.coef, False)
         return found and (found[0], found[0].as_centres(found[1]))
 
     def is_current(self, model: SVM) -> bool:
@@ -131,10 +132,10 @@ class Scorer:
 
     def _embedded(self, x: Any) -> tuple[Tiles, Any, Any]:
         """The fastest tiles that take these rows as they are, their centres, and the rows."""
-        are_many = min(x.shape[0], len(self.coef)) >= BYTE_ROWS and not hasattr(x, "indptr")
-        if are_many and self.in_bytes is not None:
-            tiles, centres = self.in_bytes
-            if (rows := tiles.embed(dense_like(x, self.coef).numpy(force=True))) is not None:
+        if min(x.shape[0], len(self.coef)) >= COMPACT_ROWS and self.compact is not None:
+            (tiles, centres), own = self.compact, _on_host(rows_like(x, self.coef))
+            takes_them = isinstance(tiles, OneHotTiles) or not hasattr(x, "indptr")
+            if takes_them and (rows := tiles.embed(own)) is not None:
                 return tiles, centres, rows
         tiles, centres = self.in_floats
         return tiles, centres, tiles.embed(x)
@@ -166,6 +167,10 @@ class Scorer:
         )
         columns = self.model.pair_columns.flatten()
         return self.bias.T.expand(count, -1).index_add(1, columns, sums.view(count, -1))
+
+
+def _on_host(x: Rows) -> Any:
+    return x.numpy(force=True) if isinstance(x, Tensor) else x
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:

@@ -22,7 +22,7 @@ from torchsvm.solvers.exact.batch_choice import (
 from torchsvm.solvers.exact.batch_step import batch_step
 from torchsvm.solvers.exact.bounds import feasible_neighbours
 from torchsvm.solvers.exact.budget import BudgetSearch
-from torchsvm.solvers.exact.pass_kernel import LARGE_ROWS, PassKernel, RaggedKernel
+from torchsvm.solvers.exact.pass_kernel import LARGE_ROWS, PassKernel, RaggedKernel, repays_table
 from torchsvm.solvers.exact.problems import Duals, put, take, total
 from torchsvm.solvers.exact.splitting import OUTLYING, is_nearly_definite
 from torchsvm.tiles.dense import Tiles
@@ -49,7 +49,7 @@ COMPARED_ROWS = 64  # the same in both passes, so that their noise cancels
 STEP_WORK = 3e6  # a step's fixed cost, in kernel values
 BUDGET_TRIALS = 5  # a search for nu may take the effort of so many problems
 BUDGET_TOLERANCE = 0.1  # of the tolerance; the default then keeps to nu within a hundredth of it
-NEWER_STATE = "early_scores", "unit", "reach", "condition"  # older checkpoints lack these
+NEWER_STATE = "early_scores", "unit", "reach", "condition", "is_tabled"  # absent from old states
 LOCAL_OPTIMA = (
     "the kernel is far from positive definite on these rows, so training converged to one of many "
     "local optima: a smaller gamma usually does better"
@@ -64,6 +64,7 @@ class Controls:
         spare_work: What may go into a closer solution than `tolerance` asks for.
         ranks_finely: Whether scores that lie close together must still rank their rows.
         bias_penalty: What the bias's square counts for, beside a weight's.
+        table_values: The room for a pass's Gram matrix.
     """
 
     has_bias: bool
@@ -73,6 +74,7 @@ class Controls:
     spare_work: float
     ranks_finely: bool = True
     bias_penalty: float = 0.0
+    table_values: float = 0
 
 
 class DualDescent:
@@ -89,6 +91,7 @@ class DualDescent:
         near: Their part of `duals`, copied out so that steps work on compact tensors.
         condition: On an accelerator, that of the pass's last batch, which stands for the next's.
         is_tiny: Whether a batch takes all rows, so that a step can try for the exact solution.
+        is_tabled: Whether the pass reads its kernel values from its whole Gram matrix.
         is_ragged: Whether each problem's pass has its own length. The rest of `active` then
             `is_padding`, which is held fixed and not scored.
     """
@@ -101,6 +104,7 @@ class DualDescent:
     error: Tensor
     is_padding: Tensor | None = None
     condition: float | None = None
+    is_tabled = False
 
     SAVED = (
         *("bias", "last_bias", "unit", "reach", "unfinished"),
@@ -108,7 +112,7 @@ class DualDescent:
     )
     COUNTERS = (
         *("seen", "batch_size", "steps", "pass_steps", "effort"),
-        *("has_local_optima", "condition"),
+        *("has_local_optima", "condition", "is_tabled"),
     )
 
     def __init__(
@@ -342,7 +346,15 @@ class DualDescent:
                 own[round_length(max(count, self.batch_size)) :] = False
         is_in = torch.zeros_like(self.in_pass[problems])
         self.in_pass[problems] = is_in.scatter_(1, self.active, joins)
+        self.is_tabled = self._wants_table(duals, move, rho / unit)
         self._gather()
+
+    def _wants_table(self, duals: Duals, move: Tensor, rho: Tensor) -> bool:
+        rows, cost = self.active.shape[1], self.tiles.value_cost(self.embedded)
+        if len(move) > 1 or rows**2 > self.controls.table_values or rows <= self.batch_size:
+            return False
+        restless = duals.is_free() | _moves(move, rho, self.tolerance)
+        return repays_table(cost, rows, int(restless.sum()))
 
     def _keep_to_budget(self, search: BudgetSearch, wanted: int) -> tuple[Tensor, int]:
         """Which problems need another trial, and how many of the `wanted` rows the pass takes."""
@@ -436,6 +448,8 @@ class DualDescent:
         numbers = self.rows[self.open].gather(1, self.active)
         if self.is_padding is None:
             self.kernel = kernel or PassKernel(self.tiles, self.embed(numbers))
+            if self.is_tabled and self.active.shape[1] ** 2 <= self.controls.table_values:
+                self.kernel = self.kernel.tabulated()
         else:
             self.near.hold(self.is_padding)
             own = (self.embed(each[:n]) for each, n in zip(numbers, lengths, strict=True))

@@ -5,12 +5,21 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from torchsvm.linalg import large_empty
 from torchsvm.solvers.exact.problems import take
 from torchsvm.tiles.dense import Tiles
+from torchsvm.tiles.indexed import GramTiles, fill_gram
 from torchsvm.tiles.positions import positions, round_length
 
 DIAGONAL_BLOCK = 128  # rows; a tile is the only way to a kernel's values, and this wastes few
 LARGE_ROWS = 4096  # on a CPU, the products of a larger problem fill the cores by themselves
+MOVES = 2.5  # in a pass, for each row that starts it on the margin or in violation
+TABLE_COST = 80  # of storing a value and reading it, in the units of `Tiles.value_cost`
+
+
+def repays_table(value_cost: float, rows: int, restless: int) -> bool:
+    """Whether a pass would compute more than the half of its Gram matrix that fills a table."""
+    return MOVES * restless * value_cost > rows * (value_cost / 2 + TABLE_COST)
 
 
 class PassKernel:
@@ -21,6 +30,13 @@ class PassKernel:
 
     def only(self, problems: Tensor) -> PassKernel:
         return PassKernel(self.tiles, self.rows[problems])
+
+    def tabulated(self) -> PassKernel:
+        """For one problem: a kernel that reads its Gram matrix."""
+        size = self.rows.shape[1]
+        gram = fill_gram(large_empty(size, size, like=self.tiles.origin), self.tiles, self.rows)
+        numbers = torch.arange(size, device=gram.device)
+        return PassKernel(GramTiles(self.tiles.kernel, gram), numbers[None, :, None])
 
     def gram(self, batch: Tensor) -> Tensor:
         rows = self._rows(batch)

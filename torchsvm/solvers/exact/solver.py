@@ -40,6 +40,8 @@ LEAST_ROW_VALUES = 32  # a row's solver state weighs about as much as this many
 TABLED_WIDTH = 32  # a kernel value of fewer features is computed as soon as it is looked up
 TABLED_STACK_ROWS = 1 << 19  # with fewer, a round's calls outweigh its work
 LARGE_STACK_ROWS = 1 << 17  # of large problems, which share only the calls of a step
+# Where kernel values cost so much, problems of so many rows go alone, and may table their passes.
+DEAR_COST, DEAR_ROWS, TABLE_SHARE = 300, 2048, 1 / 3
 PADDING = 1.1  # allowed for when stacks are cut to one for each process, so that none is left over
 # Kernel values, a tenth of a second's. Processes wait for each other after each step, and single
 # batches differ too much in cost for that.
@@ -257,12 +259,14 @@ class ExactSolver(Solver):
         (rows, problem_rows, small_rows, _), task = self._widest_limits(), self.task
         if self._has_small_problems:
             small_rows = small.most_rows(self.rows.fastest[0], self.rows.width)
-        width = self.rows.width if self.rows is self.plain_rows else 1
+        width = self.rows.stacked_width if self.rows is self.plain_rows else 1
         if self.rows is not self.plain_rows and self.like.is_cpu:
             rows = TABLED_STACK_ROWS
         row_bytes = needs.stacked_row_bytes(width, self.like.element_size())
         room = max(1, int(self.spare_bytes / row_bytes))
         rows, large_rows = max(1, min(rows, room)), min(LARGE_STACK_ROWS, room)
+        if self.like.is_cpu and self.ranks.size == 1 and self.rows.value_cost >= DEAR_COST:
+            problem_rows, large_rows = DEAR_ROWS, 0
         if self.ranks.size > 1:
             share = PADDING * len(self.order) * task.slots / self.ranks.size
             rows, large_rows = math.ceil(share / math.ceil(share / rows)), 0
@@ -273,7 +277,10 @@ class ExactSolver(Solver):
         self.stacks = self.task.dual_problems(self.y, self.cost, self.order, limits)
         options = settings.fit_intercept, self.tolerance, settings.batch_size, settings.seed
         self.controls = Controls(*options, SPARE_WORK / len(self.stacks))
-        self.controls = replace(self.controls, bias_penalty=settings.bias_penalty)
+        table = TABLE_SHARE * self.spare_bytes / self.like.element_size() * self.like.is_cpu
+        self.controls = replace(
+            self.controls, bias_penalty=settings.bias_penalty, table_values=table
+        )
 
     def _deal(self, stacks: Any, begun: dict[int, State]) -> None:
         self.deal, self.begun = Deal(stacks, self.ranks.size), begun

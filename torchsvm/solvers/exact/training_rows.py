@@ -13,8 +13,8 @@ from torchsvm.linalg import large_empty, tensor_like
 from torchsvm.nn.kernels import traits_of
 from torchsvm.solvers.exact.pass_kernel import PassKernel
 from torchsvm.solvers.plan import Plan
+from torchsvm.tiles.compact import compact_tiles
 from torchsvm.tiles.dense import LONE_WORK, LinearTiles, Tiles, dense_tiles
-from torchsvm.tiles.eight_bit import byte_tiles
 from torchsvm.tiles.indexed import GramTiles, fill_gram, indexed_tiles
 from torchsvm.tiles.origin import mean_without_outliers
 
@@ -36,14 +36,24 @@ class TrainingRows:
     def __init__(self, plan: Plan, kernel: nn.Module, x: Any, like: Tensor) -> None:
         self.kernel, self.x, self.like = kernel, x, like
         self.may_centre, self.memory = plan.may_centre, plan.settings.memory_mb * 2**20
-        work = x.shape[0] ** 2 * x.shape[1]
+        work = x.shape[0] * x.size  # of sparse rows, only stored values count
         may_round = work >= ROUNDING_WORK and plan.settings.tol >= ROUNDING_TOLERANCE
         work *= (plan.task.slots / plan.task.outputs) ** 2  # in one problem
-        # Integer products take one problem at a time, so many small ones are faster as floats.
-        in_bytes = byte_tiles(kernel, x, like, may_round) if work >= LONE_WORK else None
-        self.is_rounded = in_bytes is not None and not in_bytes[0].is_lossless
-        self.fastest = in_bytes or self.exact
-        self.width = x.shape[1] + 2 if in_bytes else self.exact[1].shape[1]
+        # Compact rows are fast one problem at a time, so many small ones are faster as floats.
+        compact = compact_tiles(kernel, x, like, may_round) if work >= LONE_WORK else None
+        self.is_rounded = compact is not None and not compact[0].is_lossless
+        self.fastest = compact or self.exact
+        own_width = 1 if hasattr(x, "indptr") else x.shape[1] + 2
+        self.width = own_width if compact else self.exact[1].shape[1]
+
+    @property
+    def value_cost(self) -> float:
+        return self.fastest[0].value_cost(self.fastest[1])
+
+    @property
+    def stacked_width(self) -> int:
+        """The values that a stack holds for each row, likewise on every machine."""
+        return self.fastest[1].shape[1] if hasattr(self.x, "indptr") else self.width
 
     @cached_property
     def exact(self) -> tuple[Tiles, Tensor]:
