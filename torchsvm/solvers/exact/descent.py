@@ -22,6 +22,7 @@ from torchsvm.solvers.exact.batch_choice import (
 from torchsvm.solvers.exact.batch_step import batch_step
 from torchsvm.solvers.exact.bounds import feasible_neighbours
 from torchsvm.solvers.exact.budget import BudgetSearch
+from torchsvm.solvers.exact.measures import moments, spread, violates, violation
 from torchsvm.solvers.exact.pass_kernel import LARGE_ROWS, PassKernel, RaggedKernel, repays_table
 from torchsvm.solvers.exact.problems import Duals, put, take, total
 from torchsvm.solvers.exact.splitting import OUTLYING, is_nearly_definite
@@ -36,9 +37,6 @@ THOROUGH_BELOW = 0.02  # a tolerance for which every screened row is looked at a
 DAMPING = 2.0  # rho, in units of one over the typical coefficient
 BIAS_STIFFNESS = 0.02, 0.07  # shares of rho and of the kernel's size
 STIFF_ROWS = 192  # batches of fewer rows get a stiffer bias
-IMBALANCE_COST = 0.075  # what a nonzero sum of coefficients counts for in the error
-USUAL_DEVIATION = 0.25  # of the scores in a pass; with less, the tolerance falls as its square
-LEAST_SPREAD = 0.01  # there the default tolerance has become LIBSVM's
 PATIENCE = 12  # epochs of a pass, after which its batches double
 MAX_EPOCHS = 200  # solvable problems take a few, so beyond this it gives up and warns
 LEAST_EPOCH_ROWS = 1000  # so that a tiny problem gets enough steps too
@@ -49,7 +47,8 @@ COMPARED_ROWS = 64  # the same in both passes, so that their noise cancels
 STEP_WORK = 3e6  # a step's fixed cost, in kernel values
 BUDGET_TRIALS = 5  # a search for nu may take the effort of so many problems
 BUDGET_TOLERANCE = 0.1  # of the tolerance; the default then keeps to nu within a hundredth of it
-NEWER_STATE = "early_scores", "unit", "reach", "condition", "is_tabled"  # absent from old states
+# Older checkpoints lack these.
+NEWER_STATE = "early_scores", "unit", "reach", "condition", "is_tabled", "checked_spread"
 LOCAL_OPTIMA = (
     "the kernel is far from positive definite on these rows, so training converged to one of many "
     "local optima: a smaller gamma usually does better"
@@ -85,6 +84,8 @@ class DualDescent:
     Attributes:
         unit: What each problem's errors count against: the margin, or a typical residual.
         reach: How far a typical coefficient moves its row's score; likewise 1 with a margin.
+        checked_spread: That of all rows' scores, when they were last checked. A pass after a failed
+            check need not be finer than the next check.
         unfinished: The problems that are not yet known to be solved.
         open: Those of them that are still being stepped on in this pass.
         active: The rows of each open problem that are in this pass.
@@ -107,7 +108,7 @@ class DualDescent:
     is_tabled = False
 
     SAVED = (
-        *("bias", "last_bias", "unit", "reach", "unfinished"),
+        *("bias", "last_bias", "unit", "reach", "checked_spread", "unfinished"),
         *("open", "active", "in_pass", "early_scores"),
     )
     COUNTERS = (
@@ -148,6 +149,7 @@ class DualDescent:
         usual = values[is_usual][:, is_usual]
         self.kernel_size = float(usual.abs().amax(1).mean()) or 1
         self.unit, self.reach = torch.ones_like(bias[:, :1]), torch.ones_like(bias[:, :1])
+        self.checked_spread = bias.new_zeros(problems)
         self.search: BudgetSearch | None = None
         if duals.budget is not None:
             kernel_range = float(usual.max() - usual.min()) or self.kernel_size
@@ -296,9 +298,7 @@ class DualDescent:
             self._stiffness(self.batch_size)[chosen],
         ):
             imbalance = self._imbalance_of(duals, bias) + screened
-            error = self._error(
-                duals.move(bias, rho), duals, rho, imbalance, self.near_unit[chosen]
-            )
+            error = self._error(duals.move(bias, rho), duals, rho, imbalance, self.open[chosen])
             is_good = error <= goal
             self.near.coef[chosen[is_good]] = duals.coef[is_good]
             self.near.scores[chosen[is_good]] = duals.scores[is_good]
@@ -331,10 +331,11 @@ class DualDescent:
             mean, deviation = moments(self.duals.scores[..., : min(before, COMPARED_ROWS)])
             self.early_scores = (self.duals.scores[..., before:] - mean) / deviation
         move, unit = duals.move(bias, rho), self.unit[problems]
-        near = (duals.distance_to_margin(bias) < SCREEN * unit[:, 0]) | _moves(move, rho / unit)
+        near = (duals.distance_to_margin(bias) < SCREEN * unit[:, 0]) | violates(move, rho / unit)
         near |= duals.is_free() | duals.is_outside()
         if before == self.size:
-            error = self._error(move, duals, rho, self._imbalance_of(duals, bias), unit)
+            self.checked_spread[problems] = spread(duals.scores)
+            error = self._error(move, duals, rho, self._imbalance_of(duals, bias), problems)
             unsettled = (error > self.tolerance * RECHECK_SLACK) | is_off
             problems, near = problems[unsettled], near[unsettled]
         self.seen, self.pass_steps, self.condition = seen, 0, None
@@ -353,7 +354,7 @@ class DualDescent:
         rows, cost = self.active.shape[1], self.tiles.value_cost(self.embedded)
         if len(move) > 1 or rows**2 > self.controls.table_values or rows <= self.batch_size:
             return False
-        restless = duals.is_free() | _moves(move, rho, self.tolerance)
+        restless = duals.is_free() | violates(move, rho, self.tolerance)
         return repays_table(cost, rows, int(restless.sum()))
 
     def _keep_to_budget(self, search: BudgetSearch, wanted: int) -> tuple[Tensor, int]:
@@ -427,7 +428,7 @@ class DualDescent:
             put(duals.scores, part, scores)
             if may_skip:
                 move = duals.at(part).move(bias, rho)
-                moves = _moves(move, rho / self.unit[problems], self.tolerance)
+                moves = violates(move, rho / self.unit[problems], self.tolerance)
                 ranked = distance.gather(1, part)
                 # Copies of one row can fill a slice, and say nothing of the rows behind them.
                 is_varied = (ranked.diff() != 0).float().mean() > 1 / 2
@@ -474,7 +475,7 @@ class DualDescent:
     def _measure(self) -> None:
         self.rho = self._damping(self.near, self.near_reach)
         self.move = self.near.move(self.near_bias, self.rho)
-        self.error = self._error(self.move, self.near, self.rho, self._imbalance(), self.near_unit)
+        self.error = self._error(self.move, self.near, self.rho, self._imbalance(), self.open)
 
     def _imbalance(self) -> Tensor:
         return self._imbalance_of(self.near, self.near_bias) + self.screened_sum
@@ -499,35 +500,15 @@ class DualDescent:
         return DAMPING * reach / typical.clamp_min(1e-6 * self.first_coef)
 
     def _error(
-        self, move: Tensor, duals: Duals, rho: Tensor, imbalance: Tensor, unit: Tensor
+        self, move: Tensor, duals: Duals, rho: Tensor, imbalance: Tensor, problems: Tensor
     ) -> Tensor:
-        """The typical violation of the optimality conditions, in each problem's `unit`."""
-        rho = rho / unit
-        violation = rho * total(move.square()) / (total(move.abs()) + 1e-30)
-        drift = (
-            rho * imbalance.abs().amax(1, keepdim=True) * IMBALANCE_COST * self.controls.has_bias
-        )
+        """The typical violation, in the `unit` and the spread of each of these `problems`."""
+        balancing = imbalance if self.controls.has_bias else None
+        error = violation(move, rho / self.unit[problems], balancing)
         if not (self.controls.ranks_finely and duals.has_margin):
-            return torch.maximum(violation, drift).flatten()
-        # Where most scores lie close together, they must be resolved that much finer to rank right.
-        if (scores := duals.scores).shape[1] == 1:
-            deviation = (scores - scores.mean(2, keepdim=True)).abs_().mean((1, 2))
-        else:  # most of many outputs always lie near -1; what counts is how a row's differ
-            deviation = (scores.amax(1) - scores.amin(1)).mean(1) / 2
-        spread = deviation.div_(USUAL_DEVIATION).square_().clamp_(LEAST_SPREAD, 1)
-        return torch.maximum(violation, drift).flatten() / spread
+            return error
+        return error / spread(duals.scores).maximum(self.checked_spread[problems])
 
     def embed(self, rows: Tensor) -> Tensor:
         """The embedded rows of these numbers."""
         return self.embedded.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-
-
-def moments(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the mean deviation, by which two passes' scores for the same rows compare."""
-    mean = scores.mean(2, keepdim=True)
-    return mean, (scores - mean).abs_().mean(2, keepdim=True).clamp_min_(1e-30)
-
-
-def _moves(move: Tensor, rho: Tensor, beyond: float = 1e-4) -> Tensor:
-    """``(problems, rows)``: which rows violate the optimality conditions by more than this."""
-    return move.abs().amax(1) * rho[:, 0] > beyond

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from torchsvm.solvers.exact import leave_one_out
-from torchsvm.solvers.exact.descent import COMPARED_ROWS, DualDescent, moments
+from torchsvm.solvers.exact.descent import COMPARED_ROWS, DualDescent
+from torchsvm.solvers.exact.measures import moments
 from torchsvm.solvers.exact.pass_kernel import PassKernel
 from torchsvm.solvers.exact.problems import take
 from torchsvm.tiles.positions import positions
