@@ -13,7 +13,7 @@ from torchsvm.tiles import eight_bit, one_hot
 from torchsvm.tiles.compact import compact_tiles
 from torchsvm.tiles.scorer import Scorer
 
-LIKE = torch.zeros(1)
+LIKE, MANY = torch.zeros(1), 10_000
 FORMS = {
     "dense": lambda x: x,
     "standardised in float64": lambda x: scale(x.astype(float)),
@@ -37,7 +37,7 @@ def test_tiles_and_sums_match_the_kernel(form, gamma):
     x, _ = one_hot_table(600, 3)
     x[5], x[6, 20:30] = 0, 1  # the shortest row and the longest
     x, kernel = FORMS[form](x), torchsvm.RBFKernel(gamma / (1 + 19 * ("standard" in form)))
-    tiles, rows = compact_tiles(kernel, x, LIKE, may_round=True)
+    tiles, rows = compact_tiles(kernel, x, LIKE, MANY, may_round=True)
     assert rows.shape[1] <= 2 * 25
     tiles.size, coef = 1 << 14, torch.randn(2, 600)
     expected, centres = kernel.double()(in_float64(x), in_float64(x)), tiles.as_centres(rows)
@@ -51,7 +51,7 @@ def test_tiles_and_sums_match_the_kernel(form, gamma):
 
 def test_repeated_entries_are_summed_and_left_as_they_were():
     x = sparse.csr_array(([1.0, 2.0, 1.0], [4, 4, 9], [0, 2, 3]), (2, 50))
-    tiles, rows = compact_tiles(torchsvm.RBFKernel(0.1), x, LIKE, may_round=False)
+    tiles, rows = compact_tiles(torchsvm.RBFKernel(0.1), x, LIKE, MANY, may_round=False)
     assert float(tiles.tile(tiles.as_centres(rows), rows)[0, 1]) == pytest.approx(np.exp(-1))
     assert x.nnz == 3
 
@@ -59,14 +59,20 @@ def test_repeated_entries_are_summed_and_left_as_they_were():
 def test_a_full_row_outside_the_sample_leaves_the_rows_dense():
     (x, _), kernel = one_hot_table(600, 3), torchsvm.RBFKernel(0.1)
     x[1] = 0.5
-    assert one_hot.one_hot_tiles(kernel, x, LIKE) is not None
-    assert compact_tiles(kernel, x, LIKE, may_round=False) is None
+    assert one_hot.one_hot_tiles(kernel, x, LIKE, MANY) is not None
+    assert compact_tiles(kernel, x, LIKE, MANY, may_round=False) is None
+
+
+def test_finding_the_terms_must_repay_itself():
+    assert (
+        one_hot.one_hot_tiles(torchsvm.RBFKernel(0.1), one_hot_table(600, 3)[0], LIKE, 50) is None
+    )
 
 
 def test_a_far_code_for_missing_values_does_not_become_the_origin():
     x, _ = one_hot_table(600, 0)
     x[:, 3] = np.where(np.arange(600) % 30, 0, -99)
-    assert one_hot.one_hot_tiles(torchsvm.RBFKernel(0.1), x, LIKE).origin[3] == 0
+    assert one_hot.one_hot_tiles(torchsvm.RBFKernel(0.1), x, LIKE, MANY).origin[3] == 0
 
 
 @pytest.fixture(scope="module", params=["dense", "sparse"])

@@ -149,7 +149,12 @@ class ArrayDataset(Dataset):
         return len(self.y)
 
     def take(self, indices: np.ndarray) -> Batch:
-        x = self.x[indices] if self.is_sparse else np.ascontiguousarray(self.x[indices])
+        if self.is_sparse:
+            x = self.x[indices]
+        elif self.x.flags.c_contiguous:  # `take` is thrice as fast, but would first copy any other
+            x = self.x.take(indices, 0)
+        else:
+            x = np.ascontiguousarray(self.x[indices])
         return Batch(x, self.y[indices], None if self.weight is None else self.weight[indices])
 
     def targets_of(self, indices: np.ndarray) -> np.ndarray:

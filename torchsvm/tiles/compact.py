@@ -16,12 +16,12 @@ type CompactTiles = ByteTiles | FlagTiles | OneHotTiles
 
 
 def compact_tiles(
-    kernel: Any, x: Any, like: Tensor, may_round: bool
+    kernel: Any, x: Any, like: Tensor, partners: float, may_round: bool
 ) -> tuple[CompactTiles, Tensor] | None:
-    """Tiles and embedded rows, if they would be both fast and close."""
+    """Tiles and embedded rows, if they would be fast and close. A row meets so many `partners`."""
     if not (traits_of(kernel).form == "gaussian" and like.is_cpu and like.dtype == torch.float32):
         return None
-    one_hot = one_hot_tiles(kernel, x, like)
+    one_hot = one_hot_tiles(kernel, x, like, partners)
     kinds: list[Any] = [byte_tiles(kernel, x, may_round and one_hot is None)]
     if one_hot is not None:
         kinds.insert(TERM_BYTES * one_hot.terms > x.shape[1], [one_hot])

@@ -16,6 +16,7 @@ from torchsvm.linalg import chunks, product, tensor_like
 from torchsvm.tiles.dense import SMALLEST_EXPONENT, RBFTiles
 
 TERM_COST, TILE_COST = 3, 14  # of a term, and of the norms and the clamp, in columns of floats
+FINDING_COST = 2500  # of a term, once for each row; likewise
 MOST_COLUMNS = 1 << 14  # the transposed centres are filled in
 MOST_SPARSE_TERMS = 128  # longer sparse rows are faster with their common columns filled in
 SAMPLE_ROWS = 256  # they tell a flag from a number
@@ -117,8 +118,8 @@ class OneHotTiles(RBFTiles):
         return lines.scatter_add_(-2, columns.long(), values).flatten(0, -2)
 
 
-def one_hot_tiles(kernel: Any, x: Any, like: Tensor) -> OneHotTiles | None:
-    """If a sample of the rows has few enough terms."""
+def one_hot_tiles(kernel: Any, x: Any, like: Tensor, partners: float) -> OneHotTiles | None:
+    """If a sample of the rows has few enough terms. Each row is to meet so many `partners`."""
     if not _suits(x, 0):
         return None
     if hasattr(x, "indptr"):
@@ -127,7 +128,9 @@ def one_hot_tiles(kernel: Any, x: Any, like: Tensor) -> OneHotTiles | None:
         sample = x[:: 1 + len(x) // SAMPLE_ROWS]
         origin = _usual_values(sample, float(kernel.gamma) ** -0.5)
         terms = (sample != origin).sum(1).max()
-    return OneHotTiles(kernel, tensor_like(origin, like), int(terms)) if _suits(x, terms) else None
+    repays = partners * (x.shape[1] - TERM_COST * terms) >= FINDING_COST * terms
+    tiles = OneHotTiles(kernel, tensor_like(origin, like), int(terms))
+    return tiles if repays and _suits(x, terms) else None
 
 
 def _suits(x: Any, terms: int) -> bool:

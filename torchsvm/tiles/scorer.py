@@ -97,7 +97,9 @@ class Scorer:
         basis = self.model.basis
         if not (isinstance(basis, KernelBasis) and self.coef.is_cpu):
             return None
-        found = compact_tiles(basis.kernel, _on_host(basis.rows()), self.coef, False)
+        found = compact_tiles(
+            basis.kernel, _on_host(basis.rows()), self.coef, len(self.coef), False
+        )
         return found and (found[0], found[0].as_centres(found[1]))
 
     def is_current(self, model: SVM) -> bool:

@@ -144,7 +144,7 @@ class OpenStack:
         """The present state; with unseen scores, if there is work to spend on them."""
         (duals, bias), unseen = self.descent.result(), None
         if unseen_work is not None and self.problems is None:
-            unseen = unseen_scores(self.descent, unseen_work)
+            unseen = unseen_scores(self.descent, duals, bias, unseen_work)
         return Part.of(self.stack, self.slots, bias, duals.coef, duals.scores, unseen=unseen)
 
     def state_dict(self) -> State:

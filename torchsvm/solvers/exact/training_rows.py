@@ -38,9 +38,11 @@ class TrainingRows:
         self.may_centre, self.memory = plan.may_centre, plan.settings.memory_mb * 2**20
         work = x.shape[0] * x.size  # of sparse rows, only stored values count
         may_round = work >= ROUNDING_WORK and plan.settings.tol >= ROUNDING_TOLERANCE
-        work *= (plan.task.slots / plan.task.outputs) ** 2  # in one problem
+        share = plan.task.slots / plan.task.outputs  # of the rows, in one problem
         # Compact rows are fast one problem at a time, so many small ones are faster as floats.
-        compact = compact_tiles(kernel, x, like, may_round) if work >= LONE_WORK else None
+        compact, partners = None, share * (plan.cell_rows or x.shape[0])
+        if work * share**2 >= LONE_WORK:
+            compact = compact_tiles(kernel, x, like, partners, may_round)
         self.is_rounded = compact is not None and not compact[0].is_lossless
         self.fastest = compact or self.exact
         own_width = 1 if hasattr(x, "indptr") else x.shape[1] + 2

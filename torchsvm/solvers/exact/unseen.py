@@ -7,19 +7,19 @@ from torchsvm.solvers.exact import leave_one_out
 from torchsvm.solvers.exact.descent import COMPARED_ROWS, DualDescent
 from torchsvm.solvers.exact.measures import moments
 from torchsvm.solvers.exact.pass_kernel import PassKernel
-from torchsvm.solvers.exact.problems import take
+from torchsvm.solvers.exact.problems import Duals, take
 from torchsvm.tiles.positions import positions
 
 FEW_ROWS = 300  # in a class; a quarter of them makes a model much like the final one
 
 
-def unseen_scores(descent: DualDescent, spare_work: float) -> Tensor:
-    """With the bias; NaN if unknown.
+def unseen_scores(descent: DualDescent, duals: Duals, bias: Tensor, spare_work: float) -> Tensor:
+    """For the descent's `result`. They include the bias, and are NaN if unknown.
 
     The scores that most rows had before the last pass cost nothing, but a sample's model stands in
     badly where a class has few rows. There, `spare_work` goes into better ones.
     """
-    (duals, bias), size = descent.result(), descent.size
+    size = descent.size
     unseen = torch.full_like(duals.scores, torch.nan)
     if 0 < (first := size - descent.early_scores.shape[2]) < size:
         mean, deviation = moments(_first_scores(descent, min(first, COMPARED_ROWS)))
