@@ -6,11 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import torch
+from problems import overlapping
 from test_training import ENDLESS, files, fit, metrics, start, wait_for  # noqa: F401
 
 from torchsvm.cli import main
+from torchsvm.cli.sources import shared_features
+from torchsvm.data import ArrayDataset
+from torchsvm.data.collect import collect_encoded
+from torchsvm.solvers import Ranks
 
 pytestmark = pytest.mark.usefixtures("files")
 BATCH_SCRIPT = {
@@ -51,7 +58,8 @@ def test_the_tasks_of_srun_are_the_ranks():
     with socket.create_server(("127.0.0.1", 0)) as server:
         step = {"MASTER_PORT": str(server.getsockname()[1]), "OMP_NUM_THREADS": "1"}
     step |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}
-    line = f"-m torchsvm fit --data.train train.npz --data.val val.npz {MODEL}"
+    model = f"{MODEL} --network.backbone torch.nn.Softsign"
+    line = f"-m torchsvm fit --data.train train.npz --data.val val.npz {model}"
     tasks = [
         subprocess.Popen(
             [sys.executable, *line.split()],
@@ -63,10 +71,24 @@ def test_the_tasks_of_srun_are_the_ranks():
     assert [b"val accuracy" in task.communicate(timeout=120)[0] for task in tasks] == [True, False]
     assert [task.returncode for task in tasks] == [0, 0]
     assert os.listdir("runs") == ["run-1"]
-    main(fit("one", MODEL))
+    main(fit("one", model))
     assert metrics("runs/run-1")["val_accuracy"] == pytest.approx(
         metrics("one")["val_accuracy"], abs=0.003
     )
+
+
+def test_ranks_share_a_frozen_backbones_rows():
+    x, y = overlapping(1100, 3)
+    data, shares = ArrayDataset(x.astype(np.float32), y, 3), [[], [], []]
+    for rank, share in enumerate(shares):
+        alone = Ranks(rank, 3, gathered=lambda own, share=share: share.append(own) or [])
+        assert not list(shared_features(torch.nn.Softsign(), data, alone))
+    assert [sum(len(y) for turn in share for _, y in turn) for share in shares] == [512, 332, 256]
+    turns = zip(*shares, strict=True)
+    together = Ranks(0, 3, gathered=lambda _: next(turns))
+    found = collect_encoded(shared_features(torch.nn.Softsign(), data, together), 3)
+    np.testing.assert_allclose(found.x, x / (1 + np.abs(x)), atol=1e-6)
+    assert (found.y == y).all()
 
 
 def ranks_of(process):

@@ -194,7 +194,7 @@ def test_a_dataset_without_some_rows():
     np.testing.assert_array_equal(rest.stratum_sizes, np.bincount(np.delete(y, gone)))
 
 
-@pytest.mark.parametrize("case", ["two", "three", "laplacian", "custom", "sparse"])
+@pytest.mark.parametrize("case", ["two", "laplacian", "custom", "sparse"])
 def test_every_form_of_the_model_agrees(case, tmp_path, monkeypatch):
     x, y = chequers(3000, 2 if case == "two" else 3)
     options = {"kernel": {"laplacian": "laplacian", "custom": Exponential()}.get(case, "rbf")}

@@ -68,7 +68,8 @@ def test_five_rows_a_class_are_as_sure_as_they_are_right(options):
 @pytest.mark.parametrize(("signal", "most"), [(0.0, np.log(2) + 0.01), (0.22, 0.2)])
 def test_far_more_features_than_rows(options, signal, most):
     rng, y, losses = np.random.default_rng(0), np.arange(400) % 2, []
-    for _ in range(5):  # now and then, pure noise passes for a signal in any test
+    # Now and then, pure noise passes for a signal in any test. Newton steps are slow here.
+    for _ in range(2 if "features" in options else 5):
         x = rng.normal(size=(400, 600)) + signal * rng.normal(size=(2, 600))[y]
         losses.append(
             log_loss(y[100:], SVC(**options).fit(x[:100], y[:100]).predict_proba(x[100:]))

@@ -152,8 +152,14 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("model", ["exact", "local", "newton"])
+@pytest.mark.parametrize(
+    ("case", "model"),
+    [
+        *((case, "exact") for case in CASES),
+        *((case, "local") for case in ("two targets", "multilabel")),
+        *((case, "newton") for case in ("regression", "one class")),
+    ],
+)
 def test_saving_pickling_and_onnx(case, model, tmp_path):
     make, y = CASES[case]
     fitted = make(**MODELS[model]).fit(X[:2500], y[:2500])

@@ -220,9 +220,13 @@ class Job:
         splits, schema = [self.sources.train, self.sources.validation], self.sources.schema
         if (backbone := self.network.backbone) is not None:
             backbone.to(self.device)
-            splits = [sources.features(backbone, rows) for rows in splits if rows is not None]
-            if schema is not None:
-                splits = [collect_encoded(rows, schema.strata) for rows in splits]
+            splits = [rows for rows in splits if rows is not None]
+            if schema is None:
+                splits = [sources.features(backbone, rows) for rows in splits]
+            else:
+                with processes.ranks_joined(self.trainer) as ranks:
+                    found = (sources.shared_features(backbone, rows, ranks) for rows in splits)
+                    splits = [collect_encoded(rows, schema.strata) for rows in found]
                 splits[0].groups = self.sources.train.groups
         return SVMDataModule(*splits, task=self.settings.task, schema=schema)
 

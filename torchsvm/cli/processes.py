@@ -14,6 +14,8 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 
 from torchsvm.cli import say
+from torchsvm.solvers import Ranks
+from torchsvm.training.ranks import ranks_of
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on, SLURM numbers batch scripts and salloc's shell
 DEATH_SECONDS = 2  # a rank's connections close a moment before its exit code shows
@@ -79,6 +81,15 @@ def ranks_started(trainer: Trainer) -> Iterator[None]:
         for child in _children(trainer):
             child.kill()
         raise
+
+
+@contextmanager
+def ranks_joined(trainer: Trainer) -> Iterator[Ranks]:
+    """`ranks_started`, for work in which they talk to each other."""
+    with ranks_started(trainer), naming_dead_ranks(trainer, "Nothing was trained yet."):
+        if trainer.world_size > 1:
+            trainer.strategy.setup_environment()
+        yield ranks_of(trainer)
 
 
 @contextmanager

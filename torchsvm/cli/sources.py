@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -14,7 +16,8 @@ from torchsvm.cli.config import DataSettings
 from torchsvm.data import Batch, Dataset, ReadOptions, Schema, read_data, read_training_data, stream
 from torchsvm.data.strings.embedder import Embedder
 from torchsvm.nn.backbones import extract
-from torchsvm.runs import through
+from torchsvm.runs import BACKBONE_ROWS, through
+from torchsvm.solvers import Ranks
 from torchsvm.training.datamodule import Blocks
 
 FOLDS = 5  # each trains on four fifths, so it scores nearly as the whole does
@@ -105,6 +108,14 @@ def features(backbone: nn.Module | None, rows: Any) -> Iterable[Any]:
     if isinstance(rows, Dataset):
         return through(backbone, Blocks(rows))
     return extract(nn.Identity() if backbone is None else backbone, rows)
+
+
+def shared_features(backbone: nn.Module, rows: Dataset, ranks: Ranks) -> Iterator[Any]:
+    """`features`, of which each process extracts a share and gets all."""
+    for first in range(0, len(rows), BACKBONE_ROWS * ranks.size):
+        start = first + BACKBONE_ROWS * ranks.rank
+        own = rows.take(np.arange(start, min(start + BACKBONE_ROWS, len(rows))))
+        yield from chain.from_iterable(ranks.gathered(list(through(backbone, [own]))))
 
 
 def input_shapes(loader: Any) -> dict[str, Any]:
