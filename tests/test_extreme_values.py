@@ -89,10 +89,11 @@ def test_a_stray_code_in_training_gives_libsvms_model(rows, kernel):
 
 @pytest.mark.filterwarnings("ignore:.* encountered in")
 @pytest.mark.parametrize("largest", [1e160, np.finfo(float).max])
-def test_features_whose_squares_overflow_are_refused(largest):
+@pytest.mark.parametrize("options", [{}, {"gamma": 1}, {"kernel": "linear"}], ids=str)
+def test_features_whose_squares_overflow_are_refused(largest, options):
     x = largest * np.random.default_rng(0).random((10, 2))
     with pytest.raises(ValueError, match="squares overflow"):
-        SVC().fit(x, np.arange(10) % 2)
+        SVC(**options).fit(x, np.arange(10) % 2)
 
 
 def test_a_stray_code_in_onnx(tmp_path):

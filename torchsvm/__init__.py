@@ -10,7 +10,7 @@ from torchsvm.moved import register_old_modules
 
 register_old_modules()
 
-__version__ = "0.6.0"
+__version__ = "0.6.1"
 
 _HOMES = {
     "LaplacianKernel": "nn.kernels",

@@ -14,6 +14,7 @@ from torchsvm.strata import strata_of
 
 type Matrix = np.ndarray | sparse.csr_array
 CACHED_VALUES = 1 << 17  # a block of this many float64 values stays in the CPU's cache
+OVERFLOW = "The features are so large that their squares overflow. Scale them."
 
 
 class Batch(NamedTuple):
@@ -108,7 +109,7 @@ class Dataset(ABC):
             total += float(weighted.sum())
             squares += float(np.einsum("i,i", weighted.ravel(), values.ravel()))
         if not np.isfinite(squares):
-            raise DataError("The features are so large that their squares overflow. Scale them.")
+            raise DataError(OVERFLOW)
         return max(squares / count - (total / count) ** 2, 0.0) if count else 0.0
 
     def largest_square_distance(self, origin: np.ndarray | None, rows: int) -> float:

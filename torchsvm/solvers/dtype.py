@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from torchsvm.data import Dataset
+from torchsvm.data.dataset import OVERFLOW
+from torchsvm.data.errors import DataError
 from torchsvm.nn.kernels import traits_of
 from torchsvm.settings import Settings
 from torchsvm.tasks import Task
@@ -32,6 +34,9 @@ def needs_float64(
         return bool(kernel.values.dtype == np.float64)
     rows = np.linspace(0, len(data) - 1, min(len(data), SAMPLE_ROWS), dtype=int)
     sample: Any = data.take(rows).x
+    with np.errstate(over="ignore"):  # a stray value is cut to size, but most rows cannot be
+        if sample.dtype == np.float64 and np.isinf((sample * sample).sum(1)).mean() > 1 / 2:
+            raise DataError(OVERFLOW)
     if sample.dtype == np.float64 and len(data) ** 2 * data.num_features <= TINY_WORK:
         return True
     sample = sample.astype(np.float64)
