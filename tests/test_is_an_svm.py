@@ -242,3 +242,14 @@ def test_data_far_from_the_origin_gives_the_same_labels(options, offset):
     near = SVC(gamma=0.1, **options).fit(x, y).predict(x)
     far = SVC(gamma=0.1, **options).fit(x + offset, y).predict(x + offset)
     assert np.mean(near == far) > 0.98
+
+
+def test_a_fine_tol_ends_although_the_scores_lie_close_together():
+    rng = np.random.default_rng(0)
+    y = rng.random(2000) < 0.02
+    x = (rng.normal(size=(2000, 20)) + 0.2 * y[:, None]).astype(np.float32)
+    svc = SVC(gamma=0.002, tol=1e-3, max_iter=400).fit(x, y)
+    assert svc.converged_
+    peers = (svm.SVC(gamma=0.002, tol=tol).fit(x, y) for tol in (1e-6, 1e-3))
+    _, theirs, ours = np.corrcoef([model.decision_function(x) for model in (*peers, svc)])[0]
+    assert ours >= theirs

@@ -183,6 +183,10 @@ class Job:
     def resumes(self) -> bool:
         return bool(self.config.resume and self.folder.has_own_checkpoint())
 
+    @property
+    def advice(self) -> str:
+        return f"To go on: torchsvm fit --out {self.folder.path} --resume"
+
     def _extract(self, pretrained: Pretrained) -> None:
         """The first reading has found the files' faults, and extracted nothing."""
         assert self.sources.schema is not None
@@ -224,7 +228,7 @@ class Job:
             if schema is None:
                 splits = [sources.features(backbone, rows) for rows in splits]
             else:
-                with processes.ranks_joined(self.trainer) as ranks:
+                with processes.ranks_joined(self.trainer, self.advice) as ranks:
                     found = (sources.shared_features(backbone, rows, ranks) for rows in splits)
                     splits = [collect_encoded(rows, schema.strata) for rows in found]
                 splits[0].groups = self.sources.train.groups
@@ -287,8 +291,7 @@ class Job:
             self._say(f"Model: {module.solver.plan.describe()}")
 
     def _train(self) -> Model:
-        resumes = self.resumes
-        advice = f"To go on: torchsvm fit --out {self.folder.path} --resume"
+        resumes, advice = self.resumes, self.advice
         schema = self.sources.schema
         if resumes and schema and schema.has_extremes and not self.checkpoints.has_checksum():
             raise ValueError(

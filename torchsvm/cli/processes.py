@@ -84,9 +84,9 @@ def ranks_started(trainer: Trainer) -> Iterator[None]:
 
 
 @contextmanager
-def ranks_joined(trainer: Trainer) -> Iterator[Ranks]:
+def ranks_joined(trainer: Trainer, advice: str) -> Iterator[Ranks]:
     """`ranks_started`, for work in which they talk to each other."""
-    with ranks_started(trainer), naming_dead_ranks(trainer, "Nothing was trained yet."):
+    with ranks_started(trainer), naming_dead_ranks(trainer, advice):
         if trainer.world_size > 1:
             trainer.strategy.setup_environment()
         yield ranks_of(trainer)

@@ -22,7 +22,7 @@ from torchsvm.solvers.exact.batch_choice import (
 from torchsvm.solvers.exact.batch_step import batch_step
 from torchsvm.solvers.exact.bounds import feasible_neighbours
 from torchsvm.solvers.exact.budget import BudgetSearch
-from torchsvm.solvers.exact.measures import moments, spread, violates, violation
+from torchsvm.solvers.exact.measures import least_spread, moments, spread, violates, violation
 from torchsvm.solvers.exact.pass_kernel import LARGE_ROWS, PassKernel, RaggedKernel, repays_table
 from torchsvm.solvers.exact.problems import Duals, put, take, total
 from torchsvm.solvers.exact.splitting import OUTLYING, is_nearly_definite
@@ -149,7 +149,8 @@ class DualDescent:
         usual = values[is_usual][:, is_usual]
         self.kernel_size = float(usual.abs().amax(1).mean()) or 1
         self.unit, self.reach = torch.ones_like(bias[:, :1]), torch.ones_like(bias[:, :1])
-        self.checked_spread = bias.new_zeros(problems)
+        self.least_spread = least_spread(controls.tolerance)
+        self.checked_spread = bias.new_full([problems], self.least_spread)
         self.search: BudgetSearch | None = None
         if duals.budget is not None:
             kernel_range = float(usual.max() - usual.min()) or self.kernel_size
@@ -334,7 +335,7 @@ class DualDescent:
         near = (duals.distance_to_margin(bias) < SCREEN * unit[:, 0]) | violates(move, rho / unit)
         near |= duals.is_free() | duals.is_outside()
         if before == self.size:
-            self.checked_spread[problems] = spread(duals.scores)
+            self.checked_spread[problems] = spread(duals.scores).clamp_min_(self.least_spread)
             error = self._error(move, duals, rho, self._imbalance_of(duals, bias), problems)
             unsettled = (error > self.tolerance * RECHECK_SLACK) | is_off
             problems, near = problems[unsettled], near[unsettled]

@@ -7,6 +7,7 @@ from torchsvm.solvers.exact.problems import total
 IMBALANCE_COST = 0.075  # what a nonzero sum of coefficients counts for in the error
 USUAL_DEVIATION = 0.25  # of the scores in a pass; with less, the tolerance falls as its square
 LEAST_SPREAD = 0.01  # there the default tolerance has become LIBSVM's
+FINEST_RANKING = 1e-4  # a tenth of that; steps would stall on float32's rounding soon after
 
 
 def violation(move: Tensor, rho: Tensor, imbalance: Tensor | None) -> Tensor:
@@ -24,6 +25,11 @@ def spread(scores: Tensor) -> Tensor:
     else:  # most of many outputs always lie near -1; what counts is how a row's differ
         deviation = (scores.amax(1) - scores.amin(1)).mean(1) / 2
     return deviation.div_(USUAL_DEVIATION).square_().clamp_(LEAST_SPREAD, 1)
+
+
+def least_spread(tolerance: float) -> float:
+    """Ranking does not tighten a tolerance that is already fine."""
+    return min(1, FINEST_RANKING / tolerance)
 
 
 def violates(move: Tensor, rho: Tensor, beyond: float = 1e-4) -> Tensor:
