@@ -15,6 +15,7 @@ from torch import nn
 
 import torchsvm
 from torchsvm import SVC, SVR, OneClassSVM
+from torchsvm.solvers.local import sizing
 from torchsvm.tiles.dense import Tiles
 from torchsvm.training.fitting import Fitting
 from torchsvm.training.quiet import QUIET_TRAINER
@@ -208,6 +209,19 @@ def test_tiles_follow_the_free_memory(accelerator, monkeypatch):
     x, y = rows(1500)
     SVC(device="cuda").fit(x, y).predict(np.tile(x, (10, 1)))
     assert 0 < 4 * max(sizes) <= (1 << 24) / 8
+
+
+@only_cuda
+def test_a_card_takes_more_cells_at_once_if_it_has_room_and_none_is_left_idle(
+    accelerator, monkeypatch
+):
+    x, y = np.zeros((600_000, 2), np.float32), np.arange(600_000) % 2
+    how = SVC().settings(), *reversed(SVC().training_rows(x, y, None))
+    on_cpu, card = sizing.batch_rows(*how, torch.zeros(1), 1), torch.zeros(1, device="cuda")
+    assert sizing.batch_rows(*how, card, 1) == 600_000
+    assert sizing.batch_rows(*how, card, 8) == on_cpu < 600_000 / 4
+    monkeypatch.setattr("torchsvm.devices.free_bytes", lambda device: 1 << 27)
+    assert sizing.batch_rows(*how, card, 1) < on_cpu
 
 
 @only_cuda

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from measuring import estimator, measure, timed, warm_up
 from processes import in_own_process
-from public_sets import load_flights
+from public_sets import load_flights, load_regression
 from shared_options import add_data, add_selection
 from sklearn import datasets, svm
 from sklearn.feature_selection import RFE
@@ -30,6 +30,18 @@ def census(_):
     return split(np.hstack([numbers, *flags]), y.astype(int))
 
 
+def survey(_):
+    """30 one-hot categories with rare levels, beside eight skewed numbers; 7% are positive."""
+    rng, rows = np.random.default_rng(2), ROWS + TEST_ROWS
+    sizes = rng.integers(2, 30, 30)
+    codes = [rng.choice(size, rows, p=rng.dirichlet(np.full(size, 0.5))) for size in sizes]
+    numbers = rng.lognormal(0, 1.2, (rows, 8)) * (rng.random((rows, 8)) < 0.6)
+    signal = sum(rng.normal(size=size)[code] for size, code in zip(sizes, codes, strict=True))
+    y = scale(signal + np.log1p(numbers).sum(1)) + rng.normal(0, 0.5, rows) > 1.65
+    flags = [np.eye(size)[code] for size, code in zip(sizes, codes, strict=True)]
+    return split(np.hstack([scale(numbers), *flags]), y.astype(int))
+
+
 def separable(_):
     """Seven very unequal classes that hardly overlap, so that few rows are support vectors."""
     shares = np.array([0.785, 0.15, 0.057, 0.004, 0.002, 0.001, 0.001])
@@ -53,8 +65,15 @@ def diamonds(folder):
     return split(pd.get_dummies(table).to_numpy(float), (price > np.median(price)).astype(int))
 
 
-TABLES = {make.__name__: make for make in (census, flights, diamonds, separable)}
-SLOW_IN_SKLEARN = "census", "flights"  # minutes
+def protein(folder):
+    """Is the deviation above the median?"""
+    x, y, x_test, y_test = load_regression("protein", folder)
+    y = np.r_[y, y_test]
+    return split(np.r_[x, x_test], (y > np.median(y)).astype(int))
+
+
+TABLES = {make.__name__: make for make in (census, flights, diamonds, separable, survey, protein)}
+SLOW_IN_SKLEARN = "census", "flights", "survey", "protein"  # minutes
 
 
 def measure_table(tool, name, folder):

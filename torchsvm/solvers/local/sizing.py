@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchsvm.data import Dataset
+from torchsvm.devices import tile_values
 from torchsvm.linalg import product
 from torchsvm.settings import Settings
 from torchsvm.solvers.exact.needs import usual_bytes
@@ -25,7 +27,8 @@ LARGEST_CELL = 3  # times the usual one's own rows, copies included
 MOST_COLUMNS = 1024  # that routing looks at; sparse rows are filled in for it
 SAMPLE_ROWS, QUERIES, NEIGHBOURS = 8192, 256, 16  # give the dimension within about 5%
 SAMPLE_VALUES = 1 << 21
-BATCH_VALUES, LEAST_ROW_VALUES = 1 << 23, 64  # larger batches run no faster
+BATCH_VALUES, LEAST_ROW_VALUES = 1 << 23, 64  # larger batches run no faster on a CPU
+GPU_BATCH_VALUES = 1 << 26  # a step's calls take the same time for few cells as for many
 SPARSE_BATCH_ROWS = 6000  # sparse rows get a Gram matrix across all of a batch's cells
 BATCH_SHARE = 0.5  # of the memory; the model and the dealt rows need the rest
 
@@ -73,10 +76,12 @@ def cell_bytes(task: Task, data: Dataset, rows: int) -> int:
     return usual_bytes(data, task, share, SLOT_BYTES) + PROBLEM_BYTES * task.problems
 
 
-def batch_rows(settings: Settings, task: Task, data: Dataset) -> int:
-    """Of the cells that are solved side by side."""
+def batch_rows(settings: Settings, task: Task, data: Dataset, like: Tensor, processes: int) -> int:
+    """Of the cells that are solved side by side. A GPU takes more, if that leaves none idle."""
     affordable = BATCH_SHARE * _affordable_rows(settings, task, data)
-    most = BATCH_VALUES // max(data.num_features, LEAST_ROW_VALUES)
+    width = max(data.num_features, LEAST_ROW_VALUES)
+    share = max(BATCH_VALUES, width * len(data) // processes)
+    most = min(tile_values(like, BATCH_VALUES, GPU_BATCH_VALUES), share) // width
     most = SPARSE_BATCH_ROWS if data.is_sparse else most
     return settings.batch_size or max(1, int(min(affordable, most)))
 

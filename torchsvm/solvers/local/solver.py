@@ -61,7 +61,7 @@ class LocalSolver(Solver):
         self.probe: list[Expansions] = []
         self.parts: list[Expansions] = []
         self.held: tuple[Tensor, Tensor] | None = None  # row numbers and cells
-        self.batch_rows = sizing.batch_rows(plan.settings, self.task, data)
+        self.batch_rows = sizing.batch_rows(plan.settings, self.task, data, self.like, ranks.size)
         self.cells = partition(data, plan.cell_rows, seed, self.like.cpu())
         self.schedule = schedule(data, self.cells, self.batch_rows, seed, 0, not plan.size)
         self.whole = self._scout() if plan.size else None
