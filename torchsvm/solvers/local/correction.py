@@ -25,7 +25,7 @@ def corrected(plan: Plan, svm: LocalSVM, seen: Tensor, data: Dataset) -> tuple[L
     like = torch.as_tensor(plan.weights).to(svm.bias)
     settings = replace(plan.settings, fit_intercept=False)
     plan = replace(plan, settings=settings, kernel=svm.kernel, dtype=like.dtype)
-    size, x = batch_rows(plan.settings, plan.task, data), data.load().x
+    size, x = batch_rows(plan.settings, plan.task, data, like, 1), data.load().x
     cells = torch.cat([svm.router(some) for some in chunks(x, size)])
     counts = cells.bincount(minlength=len(seen)).cpu()
     step = (counts / (seen + counts).clamp_min(1)).sqrt().to(like) / svm.share  # as SGD's decays
