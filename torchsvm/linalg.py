@@ -239,6 +239,20 @@ def dense_like(x: Any, like: Tensor) -> Tensor:
     return tensor_like(x.toarray() if hasattr(x, "indptr") else x, like)
 
 
+def host_rows(x: Any) -> Any:
+    """A dense tensor as an array. Arrays and sparse rows stay as they are."""
+    return x.numpy(force=True) if isinstance(x, Tensor) else x
+
+
+def canonical(matrix: Any) -> csr_array:
+    """Without repeated entries, and without changing the caller's matrix."""
+    from scipy.sparse import csr_array
+
+    matrix = csr_array(matrix, copy=not matrix.has_canonical_format)
+    matrix.sum_duplicates()
+    return matrix
+
+
 def scipy_rows(tensor: Tensor) -> csr_array:
     """A sparse tensor, of any layout, as SciPy rows."""
     from scipy.sparse import csr_array

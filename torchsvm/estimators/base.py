@@ -17,7 +17,7 @@ from torch import Tensor
 
 from torchsvm.data import ArrayDataset, Dataset
 from torchsvm.devices import present, solver_device
-from torchsvm.linalg import scipy_rows
+from torchsvm.linalg import canonical, scipy_rows
 from torchsvm.model import pickles
 from torchsvm.model.fitted import Model
 from torchsvm.model.model_file import save_model
@@ -139,7 +139,7 @@ class Estimator(BaseEstimator):
             if X.nnz > DENSE_ENOUGH * X.shape[0] * X.shape[1]:
                 X = X.toarray()
             elif getattr(self, "kernel", "linear") != "linear":
-                X = _canonical(X)  # products need no order, and sorting outlasts their fit
+                X = canonical(X)  # products need no order, and sorting outlasts their fit
         return ArrayDataset(X, encoded, task.strata, _checked_weights(weight, len(y))), task
 
     @property
@@ -281,7 +281,7 @@ class Estimator(BaseEstimator):
         ):
             return X
         X = validate_data(self, to_numpy(X), reset=False, **_row_checks(X))
-        return _canonical(X) if sparse.issparse(X) else X
+        return canonical(X) if sparse.issparse(X) else X
 
 
 def as_array(values: Tensor) -> np.ndarray:
@@ -312,10 +312,3 @@ def to_numpy(values: Any) -> Any:
     if values.layout != torch.strided:
         return scipy_rows(values)
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-
-
-def _canonical(matrix: Any) -> sparse.csr_array:
-    """Without repeated entries, and without changing the caller's matrix."""
-    matrix = sparse.csr_array(matrix, copy=not matrix.has_canonical_format)
-    matrix.sum_duplicates()
-    return matrix

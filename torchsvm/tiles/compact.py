@@ -1,5 +1,6 @@
 """Chooses among the forms of rows that a CPU multiplies faster than floats."""
 
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -22,10 +23,11 @@ def compact_tiles(
     if not (traits_of(kernel).form == "gaussian" and like.is_cpu and like.dtype == torch.float32):
         return None
     one_hot = one_hot_tiles(kernel, x, like, partners)
-    kinds: list[Any] = [byte_tiles(kernel, x, may_round and one_hot is None)]
+    kinds: Iterable[CompactTiles] = byte_tiles(kernel, x, may_round and one_hot is None)
     if one_hot is not None:
-        kinds.insert(TERM_BYTES * one_hot.terms > x.shape[1], [one_hot])
-    for tiles in chain(*kinds):
+        beats_bytes = TERM_BYTES * one_hot.terms <= x.shape[1]
+        kinds = chain([one_hot], kinds) if beats_bytes else chain(kinds, [one_hot])
+    for tiles in kinds:
         if (embedded := tiles.embed(x)) is not None:
             return tiles, embedded
     return None

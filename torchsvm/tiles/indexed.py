@@ -73,10 +73,14 @@ class GramTiles(Tiles):
     def value_cost(self, rows: Tensor) -> float:
         return 0
 
+    def entries(self, lines: Tensor, columns: Tensor) -> Tensor:
+        """At ``(n, 1)`` lines and ``(n or 1, k)`` columns. Several times faster than `take`."""
+        flat = self.gram.reshape(1, -1).expand(len(lines), -1)
+        return flat.gather(1, lines * self.gram.shape[1] + columns)
+
     def tile(self, centres: Tensor, rows: Tensor) -> Tensor:
-        if len(rows) == 1 and 2 * rows.shape[1] < len(self.gram):  # twice as fast as `take`
-            flat = self.gram.reshape(1, -1).expand(centres.shape[1], -1)
-            return flat.gather(1, centres[0] * self.gram.shape[1] + rows[0].T)[None]
+        if len(rows) == 1 and 2 * rows.shape[1] < len(self.gram):
+            return self.entries(centres[0], rows[0].T)[None]
         if len(rows) == 1:
             lines = self.gram.index_select(0, centres.flatten())
             return lines.index_select(1, rows.flatten())[None]

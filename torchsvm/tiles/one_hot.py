@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from torchsvm.functional.kernels import without_overflow
-from torchsvm.linalg import chunks, product, tensor_like
+from torchsvm.linalg import canonical, chunks, product, tensor_like
 from torchsvm.tiles.dense import SMALLEST_EXPONENT, RBFTiles
 
 TERM_COST, TILE_COST = 3, 14  # of a term, and of the norms and the clamp, in columns of floats
@@ -83,11 +83,7 @@ class OneHotTiles(RBFTiles):
                 total += product(weights, _values(bags, lines))
 
     def _sparse_offsets(self, x: Any) -> csr_array | None:
-        if self.origin.any():
-            return None
-        offsets = csr_array(x, copy=not x.has_canonical_format)
-        offsets.sum_duplicates()
-        return offsets
+        return None if self.origin.any() else canonical(x)
 
     def _dense_offsets(self, x: np.ndarray) -> csr_array | None:
         origin, size = self.origin.numpy(), max(1, BLOCK_VALUES // self.width)
@@ -129,8 +125,9 @@ def one_hot_tiles(kernel: Any, x: Any, like: Tensor, partners: float) -> OneHotT
         origin = _usual_values(sample, float(kernel.gamma) ** -0.5)
         terms = (sample != origin).sum(1).max()
     repays = partners * (x.shape[1] - TERM_COST * terms) >= FINDING_COST * terms
-    tiles = OneHotTiles(kernel, tensor_like(origin, like), int(terms))
-    return tiles if repays and _suits(x, terms) else None
+    if not (repays and _suits(x, terms)):
+        return None
+    return OneHotTiles(kernel, tensor_like(origin, like), int(terms))
 
 
 def _suits(x: Any, terms: int) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsvm.functional.kernels import typical_row
-from torchsvm.linalg import Rows, product, rows_like, times
+from torchsvm.linalg import host_rows, product, rows_like, times
 from torchsvm.nn.features import RandomFourierFeatures
 from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.tiles.compact import compact_tiles
@@ -98,7 +98,7 @@ class Scorer:
         if not (isinstance(basis, KernelBasis) and self.coef.is_cpu):
             return None
         found = compact_tiles(
-            basis.kernel, _on_host(basis.rows()), self.coef, len(self.coef), False
+            basis.kernel, host_rows(basis.rows()), self.coef, len(self.coef), False
         )
         return found and (found[0], found[0].as_centres(found[1]))
 
@@ -135,7 +135,7 @@ class Scorer:
     def _embedded(self, x: Any) -> tuple[Tiles, Any, Any]:
         """The fastest tiles that take these rows as they are, their centres, and the rows."""
         if min(x.shape[0], len(self.coef)) >= COMPACT_ROWS and self.compact is not None:
-            (tiles, centres), own = self.compact, _on_host(rows_like(x, self.coef))
+            (tiles, centres), own = self.compact, host_rows(rows_like(x, self.coef))
             takes_them = isinstance(tiles, OneHotTiles) or not hasattr(x, "indptr")
             if takes_them and (rows := tiles.embed(own)) is not None:
                 return tiles, centres, rows
@@ -169,10 +169,6 @@ class Scorer:
         )
         columns = self.model.pair_columns.flatten()
         return self.bias.T.expand(count, -1).index_add(1, columns, sums.view(count, -1))
-
-
-def _on_host(x: Rows) -> Any:
-    return x.numpy(force=True) if isinstance(x, Tensor) else x
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from torchsvm.functional.kernels import is_far, rbf_kernel_by_differences
-from torchsvm.linalg import Rows, chunks, dense_like, sparse_product, tensor_like
+from torchsvm.linalg import Rows, chunks, dense_like, host_rows, sparse_product, tensor_like
 from torchsvm.tiles.dense import SMALLEST_EXPONENT, Tiles
 
 SPARSE_TILE = 1 << 23  # values; slicing sparse rows is slow, so it is done seldom
@@ -24,7 +24,7 @@ class SparseTiles(Tiles):
         self.size = SPARSE_TILE
 
     def embed(self, x: Any) -> Rows:
-        return csr_array(x.numpy(force=True) if isinstance(x, Tensor) else x)
+        return csr_array(host_rows(x))
 
     def tile(self, a: Any, b: Any) -> Tensor:
         if self.traits.form in ("linear", "dots"):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchsvm.data import ArrayDataset, Dataset
 from torchsvm.data.hashing import REMEMBERED_ROWS, last_row_hashes, row_hashes
 from torchsvm.devices import Device
-from torchsvm.linalg import full_precision
+from torchsvm.linalg import full_precision, host_rows
 from torchsvm.model.fitted import Model
 from torchsvm.nn.local import LocalSVM
 from torchsvm.settings import Settings
@@ -74,7 +74,7 @@ def _after_support(model: Model, memory: State, data: Dataset) -> Dataset:
     """The support vectors, which are all of the old rows that the model needs, then `data`."""
     x, y, weight = data.load()
     old = (model.expansion or model.svm).basis.rows()  # type: ignore[union-attr, operator]
-    parts = [old.numpy(force=True) if isinstance(old, Tensor) else old, x]
+    parts = [host_rows(old), x]
     if any(map(sparse.issparse, parts)):
         x = sparse.vstack(list(map(sparse.csr_array, parts)), "csr")
     else:

@@ -291,6 +291,7 @@ class DualDescent:
             return waiting
         chosen = waiting.nonzero()[:, 0]
         bias, rho, screened = self.near_bias[chosen], self.rho[chosen], self.screened_sum[chosen]
+        in_units, least = rho / self.near_unit[chosen], self.near_spread[chosen]
         for duals in feasible_neighbours(
             self.near.only(chosen),
             self.move[chosen],
@@ -299,7 +300,7 @@ class DualDescent:
             self._stiffness(self.batch_size)[chosen],
         ):
             imbalance = self._imbalance_of(duals, bias) + screened
-            error = self._error(duals.move(bias, rho), duals, rho, imbalance, self.open[chosen])
+            error = self._error(duals.move(bias, rho), duals, in_units, imbalance, least)
             is_good = error <= goal
             self.near.coef[chosen[is_good]] = duals.coef[is_good]
             self.near.scores[chosen[is_good]] = duals.scores[is_good]
@@ -335,8 +336,9 @@ class DualDescent:
         near = (duals.distance_to_margin(bias) < SCREEN * unit[:, 0]) | violates(move, rho / unit)
         near |= duals.is_free() | duals.is_outside()
         if before == self.size:
-            self.checked_spread[problems] = spread(duals.scores).clamp_min_(self.least_spread)
-            error = self._error(move, duals, rho, self._imbalance_of(duals, bias), problems)
+            least = spread(duals.scores).clamp_min_(self.least_spread)
+            self.checked_spread[problems] = least
+            error = self._error(move, duals, rho / unit, self._imbalance_of(duals, bias), least)
             unsettled = (error > self.tolerance * RECHECK_SLACK) | is_off
             problems, near = problems[unsettled], near[unsettled]
         self.seen, self.pass_steps, self.condition = seen, 0, None
@@ -450,6 +452,7 @@ class DualDescent:
         numbers = self.rows[self.open].gather(1, self.active)
         if self.is_padding is None:
             self.kernel = kernel or PassKernel(self.tiles, self.embed(numbers))
+            # A resumed run may have less memory.
             if self.is_tabled and self.active.shape[1] ** 2 <= self.controls.table_values:
                 self.kernel = self.kernel.tabulated()
         else:
@@ -458,7 +461,7 @@ class DualDescent:
             parts = kernel.parts if isinstance(kernel, RaggedKernel) else list(own)
             self.kernel = RaggedKernel(self.tiles, parts, max(lengths))
         self.near_bias, self.near_unit = self.bias[self.open], self.unit[self.open]
-        self.near_reach = self.reach[self.open]
+        self.near_reach, self.near_spread = self.reach[self.open], self.checked_spread[self.open]
         screened = self.duals.excess()[self.open] * ~is_counted[:, None]
         screened[..., self.seen :] = 0
         self.screened_sum = screened.sum(2, keepdim=True)
@@ -476,7 +479,8 @@ class DualDescent:
     def _measure(self) -> None:
         self.rho = self._damping(self.near, self.near_reach)
         self.move = self.near.move(self.near_bias, self.rho)
-        self.error = self._error(self.move, self.near, self.rho, self._imbalance(), self.open)
+        rho = self.rho / self.near_unit
+        self.error = self._error(self.move, self.near, rho, self._imbalance(), self.near_spread)
 
     def _imbalance(self) -> Tensor:
         return self._imbalance_of(self.near, self.near_bias) + self.screened_sum
@@ -501,14 +505,13 @@ class DualDescent:
         return DAMPING * reach / typical.clamp_min(1e-6 * self.first_coef)
 
     def _error(
-        self, move: Tensor, duals: Duals, rho: Tensor, imbalance: Tensor, problems: Tensor
+        self, move: Tensor, duals: Duals, rho: Tensor, imbalance: Tensor, least: Tensor
     ) -> Tensor:
-        """The typical violation, in the `unit` and the spread of each of these `problems`."""
-        balancing = imbalance if self.controls.has_bias else None
-        error = violation(move, rho / self.unit[problems], balancing)
+        """The typical violation, for `rho` in each problem's `unit`, and its `least` spread."""
+        error = violation(move, rho, imbalance if self.controls.has_bias else None)
         if not (self.controls.ranks_finely and duals.has_margin):
             return error
-        return error / spread(duals.scores).maximum(self.checked_spread[problems])
+        return error / spread(duals.scores).maximum(least)
 
     def embed(self, rows: Tensor) -> Tensor:
         """The embedded rows of these numbers."""

@@ -142,14 +142,7 @@ class SmallProblems:
         size = self.slope.shape[1]
         places = problems * size + position[:, 0]
         if isinstance(self.tiles, GramTiles):
-            table = self.tiles.gram
-            starts = self.rows.take(places) * table.shape[1]
-            # Several times faster than `take`.
-            line = (
-                table.reshape(1, -1)
-                .expand(len(starts), -1)
-                .gather(1, rows[..., 0] + starts[:, None])
-            )
+            line = self.tiles.entries(self.rows.take(places)[:, None], rows[..., 0])
         elif self.gram is None:
             centres = self.rows.flatten(0, 1).index_select(0, places)[:, None]
             line = self.tiles.tile(self.tiles.as_centres(centres), rows)[:, 0]

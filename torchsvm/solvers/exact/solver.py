@@ -276,10 +276,10 @@ class ExactSolver(Solver):
         settings, self.limits = self.plan.settings, limits
         self.stacks = self.task.dual_problems(self.y, self.cost, self.order, limits)
         options = settings.fit_intercept, self.tolerance, settings.batch_size, settings.seed
-        self.controls = Controls(*options, SPARE_WORK / len(self.stacks))
         table = TABLE_SHARE * self.spare_bytes / self.like.element_size() * self.like.is_cpu
-        self.controls = replace(
-            self.controls, bias_penalty=settings.bias_penalty, table_values=table
+        work = SPARE_WORK / len(self.stacks)
+        self.controls = Controls(
+            *options, work, bias_penalty=settings.bias_penalty, table_values=table
         )
 
     def _deal(self, stacks: Any, begun: dict[int, State]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsvm.linalg import tensor_like
+from torchsvm.linalg import host_rows, tensor_like
 
 ROWS = 512  # of the sample; every column of them is sorted
 REACH = 100  # usual deviations; a row that far pulls on a batch about as hard as all the others
@@ -38,7 +38,7 @@ def without_outliers(sample: Any, limits: Tensor) -> Any:
     """The rows that lie inside the limits; or, if that would leave few, all of them cut to size."""
     cut = within(sample, limits)
     is_inside = ~was_cut(sample, cut)
-    cut = cut.numpy(force=True) if isinstance(cut, Tensor) else cut
+    cut = host_rows(cut)
     return cut[is_inside] if 0.5 < is_inside.mean() < 1 else cut
 
 
