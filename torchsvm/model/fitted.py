@@ -1,6 +1,6 @@
 """A fitted model and all that predicting needs, which is neither Lightning nor scikit-learn."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypedDict
@@ -89,7 +89,8 @@ class Model:
 
     def predict(self, x: Any) -> Tensor:
         """Encoded as the task's targets are: for classes, indices into its labels."""
-        return _join([self.task.decide(scores) for scores in self.score_chunks(x)])
+        parts = self._chunks(x, lambda scorer, chunk: scorer.decided(chunk, self.task.decide))
+        return _join(list(parts))
 
     def answers(self, x: Any) -> np.ndarray:
         """Predictions in the form of a user's targets."""
@@ -114,16 +115,7 @@ class Model:
         return tally
 
     def score_chunks(self, x: Any) -> Iterator[Tensor]:
-        if x.shape[1] != self.svm.in_features:
-            raise ValueError(
-                f"the input has {x.shape[1]} features, but the model expects {self.svm.in_features}"
-            )
-        if self._scorer is None or not self._scorer.is_current(self.svm):
-            self._scorer = scorer_of(self.svm)
-        for chunk in chunks(x, self._scorer.chunk_rows):
-            with full_precision(self._scorer.coef.device):
-                scores = self._scorer(chunk)
-            yield scores
+        return self._chunks(x, lambda scorer, chunk: scorer(chunk))
 
     def unseen(self, scores: Tensor, y: np.ndarray, weight: Any, totals: Any = None) -> Unseen:
         """Its `scores` for rows that it was not trained on. By default they are all the data."""
@@ -165,6 +157,18 @@ class Model:
         if self.calibration is None:
             raise ValueError(UNCALIBRATED)
         return self.calibration.to(self.svm.coef.device)
+
+    def _chunks(self, x: Any, work: Callable[[Scorer, Any], Tensor]) -> Iterator[Tensor]:
+        if x.shape[1] != self.svm.in_features:
+            raise ValueError(
+                f"the input has {x.shape[1]} features, but the model expects {self.svm.in_features}"
+            )
+        if self._scorer is None or not self._scorer.is_current(self.svm):
+            self._scorer = scorer_of(self.svm)
+        for chunk in chunks(x, self._scorer.chunk_rows):
+            with full_precision(self._scorer.coef.device):
+                result = work(self._scorer, chunk)
+            yield result
 
     def _ranking(self, calibration: Calibration | None, scores: Tensor, rows: Tensor) -> Tensor:
         return self.task.ranking(calibration, scores[rows.to(scores.device)])

@@ -1,7 +1,7 @@
 """Fast scoring with an `SVM`, without autograd and in bounded memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -16,12 +16,14 @@ from torchsvm.tiles.compact import compact_tiles
 from torchsvm.tiles.dense import BAND, Tiles, dense_tiles
 from torchsvm.tiles.one_hot import OneHotTiles
 from torchsvm.tiles.sparse import SparseTiles
+from torchsvm.tiles.winners import UNPROVEN, Winners
 
 CHUNK_VALUES = 1 << 22  # of the rows or their scores: 16 MB, whatever the input's size
 LEAST_ROWS, MOST_SCORES = 256, 1 << 24  # fewer rows make slow products, but 64 MB is the limit
 SHORT_LINES = 128  # `index_add_` makes a call for each line, which many shorter ones do not repay
 SHARING_CLASSES, SHARING_WIDTH = 4, 64
 COMPACT_ROWS = 256  # fewer rows, or centres, do not repay converting the others
+STEADY_ROWS = 64  # such a block costs twice as much for each row as a large one
 CLASS_COST = 1 << 13  # a turn of the loop over the classes, in kernel values
 
 
@@ -110,6 +112,8 @@ class Scorer:
     @property
     def chunk_rows(self) -> int:
         least = min(LEAST_ROWS, max(1, MOST_SCORES // len(self.bias)))
+        if self._winners:  # each class's vectors are gathered once a chunk; rows take no more room
+            least = max(least, min(len(self.coef), CHUNK_VALUES // max(len(self.bias), 64)))
         widest = max(len(self.bias), min(self.model.in_features, 2048), 64)
         return max(least, CHUNK_VALUES // widest)
 
@@ -118,15 +122,55 @@ class Scorer:
         if self.model.basis is None:
             return times(rows_like(x, self.coef), self.coef) + self.bias.T
         tiles, centres, rows = self._embedded(x)
+        scores = self._scores(tiles, centres, rows)
+        if not (self._winners and self._winners.repays(tiles, rows)):
+            return scores
+        if (is_close := self._winners.are_close(scores)).any():
+            scores[is_close] = self._steady_scores(tiles, centres, rows[is_close])
+        return scores
+
+    @torch.no_grad()
+    def decided(self, x: Any, decide: Callable[[Tensor], Tensor]) -> Tensor:
+        """``decide(self(x))``. With pairs, it must choose any class that beats all its rivals."""
+        if self._winners is None:
+            return decide(self(x))
+        tiles, centres, rows = self._embedded(x)
+        if not self._winners.repays(tiles, rows):
+            return decide(self._scores(tiles, centres, rows))
+        classes = self._winners(tiles, centres, rows)
+        if (is_open := classes == UNPROVEN).any():
+            classes[is_open] = decide(self._steady_scores(tiles, centres, rows[is_open]))
+        return classes
+
+    @cached_property
+    def _winners(self) -> Winners | None:
+        basis = self.model.basis
+        is_dense = isinstance(basis, KernelBasis) and not basis.centres.is_sparse
+        return (
+            Winners(self.model)
+            if self.model.class_sizes and is_dense and self.coef.is_cpu
+            else None
+        )
+
+    def _steady_scores(self, tiles: Tiles, centres: Tensor, rows: Tensor) -> Tensor:
+        """Rounding depends on a product's shape. In blocks of one shape, a close vote ends alike
+        whether all scores were asked for or only the classes.
+        """
+        padded = torch.cat([rows, rows[:1].repeat(-len(rows) % STEADY_ROWS, 1)])
+        blocks = (self._scores(tiles, centres, block) for block in padded.split(STEADY_ROWS))
+        return torch.cat(list(blocks))[: len(rows)]
+
+    def _scores(self, tiles: Tiles, centres: Any, rows: Any) -> Tensor:
         if not self.blocks:
             return tiles.expand(self.coef_by_output, centres, rows).add_(self.bias).T
-        values, sums = x.shape[0] * len(self.coef), 2 * x.shape[0] * len(self.bias)
+        count = rows.shape[0]
+        values, sums = count * len(self.coef), 2 * count * len(self.bias)
         is_few = values <= CLASS_COST * len(self.blocks) and sums <= CHUNK_VALUES
-        if values and (is_few or x.shape[0] == 1):
+        if values and (is_few or count == 1):
             return self._few_rows(tiles.tile(rows, centres))
-        scores = self.bias.repeat(1, x.shape[0])
+        scores = self.bias.repeat(1, count)
         for columns, terms in self._terms(tiles, centres, rows):
-            if x.shape[0] < SHORT_LINES < len(columns):
+            if count < SHORT_LINES < len(columns):
                 scores.index_copy_(0, columns, terms.add_(scores.index_select(0, columns)))
             else:
                 scores.index_add_(0, columns, terms)
