@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch import Trainer
 from problems import overlapping
 from scipy import sparse
 from scipy.spatial.distance import cdist
@@ -14,7 +15,8 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.metrics import roc_auc_score
 
 import torchsvm
-from torchsvm import SVC
+from torchsvm import SVC, SVMDataModule, SVMModule
+from torchsvm.training.quiet import QUIET_TRAINER
 
 KERNELS = {
     "rbf": lambda x, z: np.exp(-0.2 * cdist(x, z, "sqeuclidean")),
@@ -94,6 +96,14 @@ def test_features_whose_squares_overflow_are_refused(largest, options):
     x = largest * np.random.default_rng(0).random((10, 2))
     with pytest.raises(ValueError, match="squares overflow"):
         SVC(**options).fit(x, np.arange(10) % 2)
+
+
+@pytest.mark.filterwarnings("ignore:.* encountered in")
+def test_they_are_refused_at_a_trainers_double_precision_too():
+    x = 1e160 * np.random.default_rng(0).random((10, 2))
+    trainer = Trainer(precision="64-true", accelerator="cpu", **QUIET_TRAINER)
+    with pytest.raises(ValueError, match="squares overflow"):
+        trainer.fit(SVMModule(gamma=1), SVMDataModule((x, np.arange(10) % 2)))
 
 
 def test_a_stray_code_in_onnx(tmp_path):

@@ -25,6 +25,14 @@ COPIES_REACH = 1000  # merged coefficients of opposite sign cancel, and each ste
 WHITENED_REACH = 100  # stands in for a fixed-size model's summed coefficients, which C hardly moves
 
 
+def refuse_overflow(data: Dataset) -> None:
+    """A stray value is cut to size, but most rows cannot be."""
+    sample = _sample(data)
+    with np.errstate(over="ignore"):
+        if sample.dtype == np.float64 and np.isinf((sample * sample).sum(1)).mean() > 1 / 2:
+            raise DataError(OVERFLOW)
+
+
 def needs_float64(
     settings: Settings, task: Task, data: Dataset, kernel: Any, solved: int, copies: int = 0
 ) -> bool:
@@ -32,11 +40,7 @@ def needs_float64(
     exact = solved > 0
     if traits_of(kernel).form == "table":
         return bool(kernel.values.dtype == np.float64)
-    rows = np.linspace(0, len(data) - 1, min(len(data), SAMPLE_ROWS), dtype=int)
-    sample: Any = data.take(rows).x
-    with np.errstate(over="ignore"):  # a stray value is cut to size, but most rows cannot be
-        if sample.dtype == np.float64 and np.isinf((sample * sample).sum(1)).mean() > 1 / 2:
-            raise DataError(OVERFLOW)
+    sample = _sample(data)
     if sample.dtype == np.float64 and len(data) ** 2 * data.num_features <= TINY_WORK:
         return True
     sample = sample.astype(np.float64)
@@ -60,6 +64,10 @@ def needs_float64(
     # Under a Gaussian, a far row's coefficient is at most about its target.
     allowed = min(max(ROUNDING, settings.tol * FAR_ROUNDING), FAR_ROUNDING) if exact else ROUNDING
     return _has_far_rows(data, sample, kernel, settings.C if exact else None, allowed)
+
+
+def _sample(data: Dataset) -> Any:
+    return data.take(np.linspace(0, len(data) - 1, min(len(data), SAMPLE_ROWS), dtype=int)).x
 
 
 def _has_far_rows(

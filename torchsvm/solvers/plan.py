@@ -15,7 +15,7 @@ from torchsvm.data import Dataset
 from torchsvm.nn.kernel_names import kernel_in_words, named_kernel
 from torchsvm.nn.kernels import adapt_gammas, traits_of
 from torchsvm.settings import HARD_C, Settings
-from torchsvm.solvers.dtype import needs_float64
+from torchsvm.solvers.dtype import needs_float64, refuse_overflow
 from torchsvm.solvers.exact import needs
 from torchsvm.solvers.exact.copies import most_copies
 from torchsvm.solvers.fixed_choice import fixed_bytes, fixed_method, prefers_weights
@@ -128,6 +128,7 @@ def make_plan(
         return Plan(settings, feed, task, weights, kernel.to(dtype), dtype=dtype, **own)
 
     _check_features(settings, kernel, feed)
+    refuse_overflow(data)
     summed_weights = data.num_features if traits_of(kernel).form == "linear" else None
     task = task.planned(settings, summed_weights, shares_rows=True)
     needed_rows = cache(partial(sizing.needed_cell_rows, data))
