@@ -35,6 +35,9 @@ class Scored(Model):
 
     held_scores: Tensor = field(default_factory=Tensor)
 
+    def predict(self, x: Any) -> Tensor:
+        return self.task.decide(self.scores(x))
+
     def score_chunks(self, x: Any) -> Iterator[Tensor]:
         yield self.held_scores
 
