@@ -20,7 +20,7 @@ from torchsvm.functional import strategies
 from torchsvm.nn.coupling import couple
 from torchsvm.settings import Settings
 from torchsvm.solvers import Ranks, make_solver
-from torchsvm.solvers.exact import active_set, descent, open_stack, small, solver, training_rows
+from torchsvm.solvers.exact import descent, open_stack, small, solver, tiny, training_rows
 from torchsvm.solvers.exact import solver as exact
 from torchsvm.tasks.strategy_choice import choose_strategy
 
@@ -154,7 +154,7 @@ def on_ranks(size, work):
 @pytest.mark.parametrize("sizes", [[150, 100, 60, 40, 40], UNEQUAL], ids=["large", "small"])
 def test_dealt_stacks_resume_exactly_on_any_number_of_ranks(sizes, monkeypatch):
     monkeypatch.setattr(small, "MOST_ROUNDS", 12)  # so that some small pairs go on to a descent
-    monkeypatch.setattr(active_set, "MOST_ROWS", 0)  # which then takes several steps
+    monkeypatch.setattr(tiny, "MOST_ROWS", 0)  # which then takes several steps
     monkeypatch.setattr(exact, "SHARED_STEP_WORK", 1.5 * descent.STEP_WORK)
     x, y = blobs(sizes)
     arguments = solver_for(x, y, C=10)

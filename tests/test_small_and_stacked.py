@@ -15,7 +15,7 @@ import torchsvm
 from torchsvm import SVC, SVR
 from torchsvm.settings import Settings
 from torchsvm.solvers import make_solver
-from torchsvm.solvers.exact import descent, solver
+from torchsvm.solvers.exact import descent, interior_point, solver
 from torchsvm.solvers.plan import make_plan
 from torchsvm.training import deferred, folds
 
@@ -40,6 +40,32 @@ def test_an_easy_tiny_problem_is_solved_exactly_in_a_step_or_two():
     )
     assert ours.n_iter_.max() <= 2
     np.testing.assert_allclose(ours.decision_function(x), peer.decision_function(x), atol=1e-4)
+
+
+@pytest.mark.parametrize("C", [0.01, 1, 30])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_tiny_linear_problem_is_solved_in_one_step(C, dtype):
+    x, y = overlapping(170)
+    weight, options = np.arange(170) % 3 + 0.5, {"kernel": "linear", "C": C}
+    ours = SVC(**options).fit(x.astype(dtype), y, weight)
+    peer = svm.SVC(**options, tol=1e-7).fit(x, y, weight)
+    assert ours.n_iter_.max() == 1
+    np.testing.assert_allclose(ours.coef_, peer.coef_, atol=5e-3)
+    assert len(np.setxor1d(ours.support_, peer.support_)) <= 2
+
+
+@pytest.mark.parametrize("trouble", ["an empty class", "equal rows", "a failure"])
+def test_a_tiny_linear_fit_survives_a_useless_interior_point(trouble, monkeypatch):
+    x, y = overlapping(120)
+    weight = (y != 1) * 1.0 if trouble == "an empty class" else np.ones(120)
+    if trouble == "equal rows":
+        x[y != 0] = x[0]
+    if trouble == "a failure":
+        monkeypatch.setattr(interior_point, "REACH", np.nan)
+    ours = SVC(kernel="linear").fit(x, y, weight)
+    peer = svm.SVC(kernel="linear", tol=1e-6).fit(x[weight > 0], y[weight > 0])
+    assert ours.converged_
+    assert ours.score(x, y, weight) == pytest.approx(peer.score(x, y, weight), abs=0.02)
 
 
 def test_a_tiny_regression_is_exact():

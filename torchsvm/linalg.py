@@ -261,6 +261,17 @@ def scipy_rows(tensor: Tensor) -> csr_array:
     return csr_array((entries.values().numpy(), entries.indices().numpy()), entries.shape)
 
 
+def ascending(values: Tensor, stable: bool = False) -> Tensor:
+    """The order that sorts the last axis. On a CPU, NumPy finds it several times sooner.
+
+    >>> ascending(torch.tensor([True, False, True, False]), stable=True)
+    tensor([1, 3, 0, 2])
+    """
+    if values.is_cpu:
+        return torch.from_numpy(values.numpy(force=True).argsort(stable=stable))
+    return values.argsort(dim=-1, stable=True)
+
+
 def chunks(x: Rows, size: int) -> list[Rows]:
     """Consecutive runs of at most `size` rows."""
     if x.shape[-2] <= size:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchsvm.functional.strategies import Strategy, class_pairs
+from torchsvm.linalg import ascending
 from torchsvm.tasks.task import DualStack, StackLimits
 
 ALIKE = 0.6  # of a stack's largest pair; a smaller one would be mostly padding
@@ -84,7 +85,7 @@ class Pairs:
         last = len(self.order) - 1
         position = self.by_class[(place + offset).clamp_max(last)].where(place < size, last + 1)
         if len(place) > small_rows:
-            position = position.sort(dim=1).values
+            position = position.gather(1, ascending(position, stable=True))  # merges two runs
         rows = self.order[position.clamp_max(last)]
         is_first = self.y[rows] == first
         signs = (torch.where(is_first, 1, -1) * (position <= last)).to(self.cost)[:, None]

@@ -1,17 +1,14 @@
 """Picking rows out in shapes that recur."""
 
-import torch
 from torch import Tensor
+
+from torchsvm.linalg import ascending
 
 
 def positions(mask: Tensor, at_least: int = 0) -> Tensor:
     """Each problem's true positions, filled up with false ones to a common, round length."""
     count = max(at_least, int(mask.sum(1).max())) if len(mask) else 0
-    # Counting gives each position its place several times sooner than a stable sort would.
-    every, trues = torch.arange(mask.shape[1], device=mask.device), mask.cumsum(1)
-    places = torch.where(mask, trues - 1, trues[:, -1:] + every - trues)
-    ordered = torch.empty_like(places).scatter_(1, places, every.expand_as(places))
-    return ordered[:, : round_length(count)]
+    return ascending(~mask, stable=True)[:, : round_length(count)]
 
 
 def round_length(count: int) -> int:

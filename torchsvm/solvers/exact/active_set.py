@@ -12,27 +12,20 @@ from torch import Tensor
 
 from torchsvm.solvers.exact.problems import Duals, take, total
 
-MOST_ROWS, MOST_VALUES = 320, 1 << 19  # of a problem, and of a stack's Gram matrices
 TRIES = 6  # each costs about a fifth of a step
 ROUNDINGS = 16  # added to the diagonal, so that copies of a row leave the system solvable
 
 
-def is_tiny(duals: Duals) -> bool:
-    problems, outputs, size = duals.coef.shape
-    is_plain = outputs == 1 and duals.balance is None and duals.budget is None
-    return is_plain and size <= MOST_ROWS and problems * size**2 <= MOST_VALUES
-
-
 def exact_solution(
     duals: Duals, gram: Tensor, coef: Tensor, bias: Tensor, rho: Tensor, slack: Tensor
-) -> tuple[Tensor, Tensor]:
-    """For each problem, a solution with no violation over `slack`; or else `coef` and `bias`.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Coefficients and biases near those given, and which have no violation over `slack`.
 
     Args:
         duals: Whole problems with a free bias, at any earlier coefficients.
         gram: Their kernel values.
     """
-    project, given = duals.projection(rho), (coef, bias)
+    project = duals.projection(rho)
     target = torch.baddbmm(duals.target - duals.scores, duals.coef, gram)
     slope = torch.baddbmm(target, coef, gram, alpha=-1)
     aim = project(torch.addcdiv(coef, slope - bias, rho))
@@ -44,8 +37,8 @@ def exact_solution(
         # Even a tiny move back inside the bounds may jolt the scores.
         worst = torch.cat([rho * move, move @ gram, rho * total(aim)], 2).abs_().amax(2, True)
         if (is_solved := worst <= slack).all():
-            return aim, bias
-    return aim.where(is_solved, given[0]), bias.where(is_solved, given[1])
+            break
+    return aim, bias, is_solved
 
 
 def _on_the_margin(duals: Duals, gram: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

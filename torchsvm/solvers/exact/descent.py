@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsvm.solvers.exact import active_set, units
+from torchsvm.linalg import ascending
+from torchsvm.solvers.exact import units
 from torchsvm.solvers.exact.batch_choice import (
     choose_batch,
     first_batch_size,
@@ -91,7 +92,6 @@ class DualDescent:
         active: The rows of each open problem that are in this pass.
         near: Their part of `duals`, copied out so that steps work on compact tensors.
         condition: On an accelerator, that of the pass's last batch, which stands for the next's.
-        is_tiny: Whether a batch takes all rows, so that a step can try for the exact solution.
         is_tabled: Whether the pass reads its kernel values from its whole Gram matrix.
         is_ragged: Whether each problem's pass has its own length. The rest of `active` then
             `is_padding`, which is held fixed and not scored.
@@ -132,10 +132,7 @@ class DualDescent:
         self.is_ragged = rows.is_cpu and problems > 1 and self.size > LARGE_ROWS
         self.generator = torch.Generator(rows.device)
         self.first_size = first_batch_size(problems, outputs, self.size, rows.is_cpu)
-        is_plain = controls.has_bias and not (controls.bias_penalty or controls.batch_size)
-        is_plain = is_plain and rows.is_cpu and tiles.traits.is_definite
-        self.is_tiny = is_plain and active_set.is_tiny(duals)
-        self.batch_size = controls.batch_size or (self.size if self.is_tiny else self.first_size)
+        self.batch_size = controls.batch_size or self.first_size
         self.unfinished = torch.arange(problems, device=rows.device)
         self.in_pass = torch.ones_like(rows, dtype=torch.bool)  # the given scores are current
         self.early_scores = duals.scores[..., :0]  # of the last rows, before they were trained on
@@ -192,8 +189,6 @@ class DualDescent:
 
     def choose_batch(self) -> Tensor:
         """``(open problems, batch size)`` positions in the pass."""
-        if self.is_tiny:
-            return torch.arange(self.active.shape[1], device="cpu").expand_as(self.active)
         self.generator.manual_seed(self.controls.seed + self.steps)
         size = self.batch_size
         if self.move.is_cpu and self.controls.batch_size is None:
@@ -202,25 +197,7 @@ class DualDescent:
         return choose_batch(self.move, self.near.is_free(), *how)
 
     def step(self, batch: Tensor) -> None:
-        duals = self.near.at(batch)
-        # The bias answers an imbalance at once, which is a constant added to the kernel.
-        stiffness = self._stiffness(batch.shape[1])
-        values, is_whole = self.kernel.gram(batch), self.is_tiny and batch.shape[1] == self.size
-        gram = values + stiffness if is_whole else values.add_(stiffness)
-        if not (self.tiles.traits.is_definite or self.has_local_optima):
-            self.has_local_optima = not is_nearly_definite(gram, self.rho)
-        bias = self.near_bias + stiffness * self._imbalance()
-        slack, is_convex = self.tolerance / 20 * self.near_unit, not self.has_local_optima
-        coef, condition = batch_step(duals, gram, bias, self.rho, slack, is_convex, self.condition)
-        put(self.near.coef, batch, coef)
-        self.near_bias = self.near_bias + stiffness * self._imbalance()
-        if is_whole:
-            how = coef, self.near_bias, self.rho, slack
-            coef, self.near_bias = active_set.exact_solution(duals, values, *how)
-            put(self.near.coef, batch, coef)
-            self.near.scores.baddbmm_(coef - duals.coef, values)
-        else:
-            self.near.scores += self.kernel.effect(coef - duals.coef, batch)
+        condition = self._move(batch)
         self.steps += 1
         self.effort += batch.shape[1]
         self.pass_steps += 1
@@ -251,6 +228,31 @@ class DualDescent:
         state = {name: getattr(self, name) for name in (*self.SAVED, *self.COUNTERS)}
         state["search"] = self.search and self.search.state_dict()
         return state | {"coef": self.duals.coef, "scores": self.duals.scores}
+
+    @property
+    def _slack(self) -> Tensor:
+        """What a step may leave undone in each problem's scores."""
+        return self.tolerance / 20 * self.near_unit
+
+    def _move(self, batch: Tensor) -> Tensor:
+        """Move the batch's coefficients, and the pass's scores. Gives the batch's condition."""
+        duals = self.near.at(batch)
+        coef, condition = self._solve(duals, batch, self.kernel.gram(batch))
+        self.near.scores += self.kernel.effect(coef - duals.coef, batch)
+        return condition
+
+    def _solve(self, duals: Duals, batch: Tensor, gram: Tensor) -> tuple[Tensor, Tensor]:
+        """Set the batch's coefficients and the bias. It uses up `gram`; see `batch_step`."""
+        # The bias answers an imbalance at once, which is a constant added to the kernel.
+        gram += (stiffness := self._stiffness(batch.shape[1]))
+        if not (self.tiles.traits.is_definite or self.has_local_optima):
+            self.has_local_optima = not is_nearly_definite(gram, self.rho)
+        bias = self.near_bias + stiffness * self._imbalance()
+        how = self.rho, self._slack, not self.has_local_optima, self.condition
+        coef, condition = batch_step(duals, gram, bias, *how)
+        put(self.near.coef, batch, coef)
+        self.near_bias = self.near_bias + stiffness * self._imbalance()
+        return coef, condition
 
     def _restore(self, state: dict[str, Any]) -> None:
         state = {name: getattr(self, name) for name in NEWER_STATE} | state
@@ -395,8 +397,7 @@ class DualDescent:
         return bias
 
     def _sample_size(self) -> int:
-        is_warm = not self.seen and self.duals.coef.any()
-        if is_warm or (self.is_tiny and self.duals.has_margin):
+        if not self.seen and self.duals.coef.any():  # a warm start
             return self.size
         seen = self.size
         while seen // GROWTH >= max(self.seen + 1, self.batch_size):
@@ -424,7 +425,7 @@ class DualDescent:
         coef, size = take(duals.coef, support), 4 * RESCORE_ROWS
         if may_skip:
             distance = duals.distance_to_margin(bias).masked_fill_(~stale, torch.inf)
-            targets = distance.argsort(dim=1, stable=True)[:, : targets.shape[1]]
+            targets = ascending(distance)[:, : targets.shape[1]]
             size = min(max(256, 1 << (self.size // 16).bit_length()), RESCORE_ROWS)
         for part in targets.split(size, 1):
             scores = self.tiles.expand(coef, centres, self.embed(rows.gather(1, part)))

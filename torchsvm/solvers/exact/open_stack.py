@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchsvm.solvers.exact.descent import STEP_WORK, Controls, DualDescent
+from torchsvm.solvers.exact.descent import STEP_WORK, Controls
 from torchsvm.solvers.exact.problems import Duals, take
 from torchsvm.solvers.exact.small import SMALL_TOLERANCE, SmallProblems
+from torchsvm.solvers.exact.tiny import new_descent
 from torchsvm.solvers.exact.training_rows import TrainingRows
 from torchsvm.solvers.exact.unseen import unseen_scores
 from torchsvm.solvers.solver import State
@@ -117,7 +118,7 @@ class OpenStack:
             stack = replace(stack, **some)  # type: ignore[arg-type]
         self.stack, places = stack, places_of(stack, self.slots)
         gave_up_rounding = rows.is_rounded and not self.is_rounded
-        self.descent = DualDescent(
+        self.descent = new_descent(
             Duals.of(stack, start.coef.take(places) * stack.is_real, start.scores.take(places)),
             start.bias[stack.outputs].view(len(stack.rows), -1, 1).clone(),
             *(rows.exact if gave_up_rounding else rows.fastest),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchsvm.linalg import ascending
 from torchsvm.tasks.task import DualStack
 
 
@@ -116,13 +117,14 @@ class Duals:
         if self.tube is not None:
             kinks = torch.cat([kinks - self.tube, kinks + self.tube], 2)
             drops = torch.cat([self.upper, -self.lower], 2)
-        kinks, order = kinks.sort(dim=2)
+        order = ascending(kinks)
         slope = drops.gather(2, order).double().cumsum(2)
         level = self.upper.double().sum(2, keepdim=True)
         if self.balance is not None:
             level = level - self.balance.double().sum(2, keepdim=True)
         ends = torch.searchsorted(slope, torch.cat([level * (1 - 1e-9), level * (1 + 1e-9)], 2))
-        return kinks.gather(2, ends.clamp_max(kinks.shape[2] - 1)).mean(2, keepdim=True)
+        ends = order.gather(2, ends.clamp_max(kinks.shape[2] - 1))
+        return kinks.gather(2, ends).mean(2, keepdim=True)
 
     def fill(self, first: int) -> None:
         """Share the `balance` of the rows from `first` on among those with the lowest scores."""

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torchsvm.linalg import rows_like, tensor_like
 from torchsvm.nn.local import Expansions
 from torchsvm.nn.svm import as_centres
-from torchsvm.solvers.exact.descent import STEP_WORK, Controls, DualDescent
+from torchsvm.solvers.exact.descent import STEP_WORK, Controls
 from torchsvm.solvers.exact.pass_kernel import LARGE_ROWS
 from torchsvm.solvers.exact.problems import Duals
 from torchsvm.solvers.exact.small import MANY_PROBLEMS, SMALL_TOLERANCE, SmallProblems, most_rows
+from torchsvm.solvers.exact.tiny import new_descent
 from torchsvm.solvers.exact.training_rows import TrainingRows
 from torchsvm.solvers.local.batches import CellRows
 from torchsvm.solvers.plan import Plan
@@ -91,7 +92,7 @@ def solve_cells(
                 continue
         tiles, embedded = prepared().exact if prepared().is_rounded else prepared().fastest
         zero = torch.zeros_like(stack.duals.coef[..., :1])
-        descent = DualDescent(stack.duals, zero, tiles, embedded, stack.rows, controls)
+        descent = new_descent(stack.duals, zero, tiles, embedded, stack.rows, controls)
         while not (descent.done or descent.is_exhausted):
             descent.step(descent.choose_batch())
         unsettled += descent.unsettled
