@@ -20,6 +20,7 @@ TUBE_ITERATIONS_PER_ROOT = 10.0  # a regression keeps more of its rows between t
 MOST_ITERATIONS, MOST_JOINT_ITERATIONS = 200, 25
 CURVATURE_SHARE = 0.8  # momentum is stable down to three quarters of the true curvature
 CACHED_VALUES = 1 << 20  # of the Gram matrices that are iterated on together
+MOST_OVERSHOOT = 0.1  # of a step; from about five times that, steps grow without end
 MOST_DAMPING = 4  # in diagonals; tiny coefficients would otherwise hold a step back
 
 
@@ -48,9 +49,21 @@ def batch_step(
     affordable = MOST_JOINT_ITERATIONS if batch.sums_to_zero else MOST_ITERATIONS
     if not math.isfinite(iterations) or (is_convex and iterations > affordable):
         damping = rho.minimum(MOST_DAMPING * diagonal)
-        return splitting_step(batch, gram, slope, damping, slack), condition
+        parts = gram, slope, damping, slack
+        if _rounding_would_grow(curvature, damping):
+            wide = splitting_step(batch.map(Tensor.double), *map(Tensor.double, parts))
+            return wide.to(gram), condition
+        return splitting_step(batch, *parts), condition
     curvature = curvature.maximum(rho / 100)
     return momentum_step(batch, gram, slope, curvature, int(min(iterations, affordable))), condition
+
+
+def _rounding_would_grow(curvature: Tensor, damping: Tensor) -> bool:
+    """Rounding in the inverse, times the largest curvature, is how far a step may overshoot."""
+    if curvature.dtype == torch.float64:
+        return False
+    rounding = torch.finfo(curvature.dtype).eps * math.sqrt(curvature.shape[2])
+    return bool(rounding * (curvature / damping).mean(2).max() > MOST_OVERSHOOT)
 
 
 def momentum_step(
