@@ -60,7 +60,7 @@ class LinearEstimator(Estimator):
         return self
 
     def _own_settings(self, task: Task | None) -> dict[str, Any]:
-        scaling = self.intercept_scaling if self.fit_intercept else None
+        scaling = self.intercept_scaling if self.fit_intercept else 1
         return super()._own_settings(task) | {"kernel": "linear", "intercept_scaling": scaling}
 
     def _adopt(self, model: Model, memory: dict[str, Any] | None) -> Self:

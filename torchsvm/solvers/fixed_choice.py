@@ -25,6 +25,8 @@ def prefers_weights(settings: Settings, task: Task, data: Dataset) -> bool:
     weights = data.num_features * task.outputs * SPARSE_WEIGHT_ENTRIES
     if len(data) <= (weights**0.5 if data.is_sparse else SEPARABLE_ROWS * data.num_features):
         return False
+    if settings.intercept_scaling and not data.is_sparse:  # LIBLINEAR's model needs no vectors
+        return True
     entry = SPARSE_ENTRY_WORK if data.is_sparse else max(data.num_features, LEAST_ENTRY_WORK)
     return len(data) ** 2 * entry > GRAM_WORK
 
