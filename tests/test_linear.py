@@ -17,7 +17,7 @@ from sklearn.datasets import make_blobs
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import log_loss, recall_score, roc_auc_score
 
-from torchsvm import SVC
+from torchsvm import SVC, LinearSVC, LinearSVR
 from torchsvm.data import ArrayDataset
 from torchsvm.settings import Settings
 from torchsvm.solvers import Ranks, make_solver
@@ -261,3 +261,22 @@ def test_rows_that_a_plane_nearly_separates_keep_their_support_vectors():
     x = np.random.default_rng(0).standard_normal((3000, 1000), np.float32)
     svc = SVC(kernel="linear").fit(x, x[:, :10].sum(1) > 0)
     assert 500 < len(svc.support_) < 1500
+
+
+@pytest.mark.parametrize("rows", [24, 25, 3000])  # four rows for each feature lie between
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_liblinears_problems_are_solved_on_both_sides_of_the_switch(rows, fit_intercept):
+    x, y = overlapping(rows)
+    ours = LinearSVC(fit_intercept=fit_intercept).fit(x, y)
+    peer = svm.LinearSVC(fit_intercept=fit_intercept, tol=1e-8).fit(x, y)
+    assert ("a linear model" in ours.model_.about["model"]) == (rows > 24)
+    np.testing.assert_allclose(ours.decision_function(x), peer.decision_function(x), atol=0.02)
+
+
+def test_a_linear_regression_of_thousands_of_rows_takes_few_steps():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(5000, 8))
+    y = x @ np.arange(8) + rng.standard_t(2, 5000)
+    ours, peer = LinearSVR().fit(x, y), svm.LinearSVR(max_iter=100_000).fit(x, y)
+    assert ours.n_iter_ < 50
+    np.testing.assert_allclose(ours.coef_, peer.coef_, atol=0.01)

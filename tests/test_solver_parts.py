@@ -32,7 +32,7 @@ from torchsvm.nn.svm import SVM, KernelBasis
 from torchsvm.settings import Settings
 from torchsvm.solvers import make_solver
 from torchsvm.solvers.exact import training_rows
-from torchsvm.solvers.exact.batch_step import momentum_step
+from torchsvm.solvers.exact.batch_step import batch_step, momentum_step
 from torchsvm.solvers.exact.problems import Duals
 from torchsvm.solvers.exact.splitting import damped_inverse, splitting_step
 from torchsvm.solvers.plan import make_plan
@@ -366,3 +366,13 @@ def test_landmarks_of_many_rows_are_the_same_every_time():
     finally:
         torch.set_num_threads(threads)
     assert all(torch.equal(first, other) for other in others)
+
+
+def test_a_badly_conditioned_float32_step_does_not_overshoot():
+    x, signs = torch.randn(1, 512, 40) + 10, torch.randn(1, 1, 512).sign()
+    gram, zeros, one = x @ x.mT, torch.zeros_like(signs), torch.ones(1, 1, 1)
+    bounds = zeros.where(signs > 0, -torch.inf), zeros.where(signs < 0, torch.inf)
+    duals = Duals(zeros, zeros, signs, *bounds, zeros + 0.05, sums_to_zero=False)
+    coef, _ = batch_step(duals, gram.clone(), 0 * one, one, 0.005 * one, is_convex=True)
+    scores = coef.double() @ gram.double()
+    assert (coef * (scores / 2 + 0.025 * coef - signs)).sum() < -4000  # it starts at 0

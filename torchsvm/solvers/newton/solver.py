@@ -258,7 +258,7 @@ class NewtonSolver(Solver):
         most_steps = MAX_STEPS
         if is_first and not (is_partial and is_exact):
             aim, most_steps = ROUGH * goal, ROUGH_STEPS
-        elif is_exact and not descent.is_level().any():
+        elif is_exact and (descent.ridge or not descent.is_level().any()):
             finer = aim * max(FINE, (descent.preconditioner.work / SPARE_WORK) ** 2)
             aim = min(aim, max(finer, FINEST))
         standing = descent.assess()
