@@ -10,7 +10,7 @@ from torchsvm.moved import register_old_modules
 
 register_old_modules()
 
-__version__ = "0.6.1"
+__version__ = "0.6.2"
 
 _HOMES = {
     "LaplacianKernel": "nn.kernels",
