@@ -23,6 +23,7 @@ LEAST_ROWS, MOST_SCORES = 256, 1 << 24  # fewer rows make slow products, but 64 
 SHORT_LINES = 128  # `index_add_` makes a call for each line, which many shorter ones do not repay
 SHARING_CLASSES, SHARING_WIDTH = 4, 64
 COMPACT_ROWS = 256  # fewer rows, or centres, do not repay converting the others
+WINNER_ROWS = 1 << 14  # in a chunk; more would repay the gathering no better
 STEADY_ROWS = 64  # such a block costs twice as much for each row as a large one
 CLASS_COST = 1 << 13  # a turn of the loop over the classes, in kernel values
 
@@ -113,7 +114,7 @@ class Scorer:
     def chunk_rows(self) -> int:
         least = min(LEAST_ROWS, max(1, MOST_SCORES // len(self.bias)))
         if self._winners:  # each class's vectors are gathered once a chunk; rows take no more room
-            least = max(least, min(len(self.coef), CHUNK_VALUES // max(len(self.bias), 64)))
+            least = max(least, min(len(self.coef), CHUNK_VALUES // len(self.bias), WINNER_ROWS))
         widest = max(len(self.bias), min(self.model.in_features, 2048), 64)
         return max(least, CHUNK_VALUES // widest)
 
@@ -144,13 +145,9 @@ class Scorer:
 
     @cached_property
     def _winners(self) -> Winners | None:
-        basis = self.model.basis
+        model, basis = self.model, self.model.basis
         is_dense = isinstance(basis, KernelBasis) and not basis.centres.is_sparse
-        return (
-            Winners(self.model)
-            if self.model.class_sizes and is_dense and self.coef.is_cpu
-            else None
-        )
+        return Winners(model) if model.class_sizes and is_dense and self.coef.is_cpu else None
 
     def _steady_scores(self, tiles: Tiles, centres: Tensor, rows: Tensor) -> Tensor:
         """Rounding depends on a product's shape. In blocks of one shape, a close vote ends alike
