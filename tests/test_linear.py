@@ -280,3 +280,9 @@ def test_a_linear_regression_of_thousands_of_rows_takes_few_steps():
     ours, peer = LinearSVR().fit(x, y), svm.LinearSVR(max_iter=100_000).fit(x, y)
     assert ours.n_iter_ < 50
     np.testing.assert_allclose(ours.coef_, peer.coef_, atol=0.01)
+
+
+def test_a_plane_that_fits_exactly_converges_under_a_large_c():
+    x = np.random.default_rng(0).normal(size=(2000, 10)).astype(np.float32)
+    model = LinearSVR(C=1e4).fit(x, x.astype(float) @ np.arange(10))
+    np.testing.assert_allclose(model.coef_, np.arange(10), atol=1e-5)

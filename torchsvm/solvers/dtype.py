@@ -17,6 +17,8 @@ from torchsvm.tiles.origin import mean_without_outliers
 
 EPS = torch.finfo(torch.float32).eps
 TINY_WORK = 1 << 24  # multiply-adds in a Gram matrix for which float64 costs nothing
+SMALL_VALUES = 1 << 20  # of all rows, for which it costs a linear model little
+PLANE_ROUNDING = 0.2  # of the tolerance: the gap at which its solver stops
 SAMPLE_ROWS = 256  # the usual row's size is needed only to within a factor of two
 SEARCHED_ROWS = 500_000  # for outliers; a fixed-size model's landmarks come from far fewer
 ROUNDING = 1e-4  # a relative error in rows or kernel values that no score will show
@@ -42,6 +44,11 @@ def needs_float64(
         return bool(kernel.values.dtype == np.float64)
     sample = _sample(data)
     if sample.dtype == np.float64 and len(data) ** 2 * data.num_features <= TINY_WORK:
+        return True
+    # Where a plane fits all rows, their rounding times C is most of the objective.
+    is_small = len(data) * data.num_features <= SMALL_VALUES
+    is_plane = traits_of(kernel).form == "linear" and not exact
+    if is_plane and is_small and EPS * settings.C * len(data) > settings.tol * PLANE_ROUNDING:
         return True
     sample = sample.astype(np.float64)
     length = float((sample * sample).sum()) / sample.shape[0]
