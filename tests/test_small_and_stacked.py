@@ -190,3 +190,11 @@ def test_a_fold_of_one_class_is_named():
     x, y = overlapping(90, 2)[0], np.arange(90) < 30
     with pytest.raises(ValueError, match="a fold trains on only one class"):
         torchsvm.tune(x, y, cv=KFold(3))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_hard_margin_that_does_not_exist_is_warned_of():
+    x, hard = [[0.0, 0], [1, 1], [0, 1], [1, 0]] * 3, SVC(kernel="linear", C=np.inf)
+    assert hard.fit(x, [0, 1, 0, 1] * 3).converged_
+    with pytest.warns(ConvergenceWarning, match="no hard margin"):
+        hard.fit(x, [0, 0, 1, 1] * 3)

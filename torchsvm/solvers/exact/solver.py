@@ -17,6 +17,7 @@ from torchsvm.devices import free_bytes
 from torchsvm.linalg import rows_like, tensor_like
 from torchsvm.nn.kernels import traits_of
 from torchsvm.nn.svm import SVM, KernelBasis, as_centres
+from torchsvm.settings import HARD_C
 from torchsvm.solvers.exact import needs, small
 from torchsvm.solvers.exact.copies import Copies
 from torchsvm.solvers.exact.dealing import Deal
@@ -118,7 +119,12 @@ class ExactSolver(Solver):
 
     @property
     def caveat(self) -> str | None:
-        return LOCAL_OPTIMA if self.has_local_optima else None
+        if self.has_local_optima:
+            return LOCAL_OPTIMA
+        is_hard = self.plan.settings.C == HARD_C
+        if is_hard and (self.coef.abs() > self.cost[:, None] / 2).any():
+            return f"no hard margin parts these rows, so the model is that of C={HARD_C:g}"
+        return None
 
     def batches(self) -> Iterator[Tensor]:
         """Positions in the open pass. They depend on the present scores."""
