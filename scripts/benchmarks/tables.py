@@ -1,10 +1,13 @@
 """Tables of kinds that the public sets lack, and tiny fits, with every tool's defaults."""
 
+import time
+import warnings
+
 import numpy as np
 import pandas as pd
 from measuring import estimator, measure, timed, warm_up
 from processes import in_own_process
-from public_sets import load_flights, load_regression
+from public_sets import REGRESSION, load, load_flights, load_regression
 from shared_options import add_data, add_selection
 from sklearn import datasets, svm
 from sklearn.feature_selection import RFE
@@ -103,15 +106,43 @@ def tiny():
         print(f"wine, {label}: {ours:.1f} / {peer:.1f} ms, {ours / peer:.1f} times as long")
 
 
+MIDDLING_ROWS = 12_000
+MIDDLING = {
+    "LinearSVC": ["cod-rna", "a9a", "letter"],
+    "LinearSVR": ["cadata", "pol"],
+    "NuSVR": ["cadata", "pol"],
+}
+
+
+def middling(folder):
+    """Other estimators on the first rows of public sets, beside the faster peer that has them."""
+    import sklearnex.svm
+
+    import torchsvm
+
+    warnings.simplefilter("ignore")  # LIBLINEAR's regression stops at its limit of iterations
+    for kind, names in MIDDLING.items():
+        peer = getattr(sklearnex.svm, kind, None) or getattr(svm, kind)
+        for name in names:
+            x, y, *test = (load_regression if name in REGRESSION else load)(name, folder)
+            parts = []
+            for model in (getattr(torchsvm, kind)(), peer()):
+                time.sleep(0.2)  # the last tool's threads stop spinning
+                rows = x[:MIDDLING_ROWS], y[:MIDDLING_ROWS]
+                seconds = np.median([timed(model.fit, *rows)[1] for _ in range(3)])
+                parts.append(f"{model.score(*test):.4f} in {seconds:.3f} s")
+            print(f"{kind}, {name}: {' / '.join(parts)}", flush=True)
+
+
 def add_options(parser):
     add_data(parser)
-    add_selection(parser, "--tables", [*TABLES, "tiny"])
+    add_selection(parser, "--tables", [*TABLES, "tiny", "middling"])
 
 
 def run(arguments):
     for name in arguments.tables:
-        if name == "tiny":
-            tiny()
+        if name not in TABLES:
+            tiny() if name == "tiny" else middling(arguments.data)
             continue
         tools = ["torchsvm", "intelex"] + ["sklearn"] * (name not in SLOW_IN_SKLEARN)
         for tool in tools:
