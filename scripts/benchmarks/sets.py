@@ -27,9 +27,8 @@ def measure_case(tool, case, arguments):
     if tool != "torchsvm":
         return measure(estimator(tool, options), *data)
     options = options | {"device": arguments.device}
-    return mean_of(
-        [measure(estimator(tool, options, seed), *data) for seed in range(arguments.seeds)]
-    )
+    runs = [measure(estimator(tool, options, seed), *data) for seed in range(arguments.seeds)]
+    return mean_of(runs) | {"memory": runs[0]["memory"]}  # later fits reuse the first one's heap
 
 
 def add_options(parser):
