@@ -85,6 +85,13 @@ def measure_table(tool, name, folder):
     return measure(estimator(tool, {}), *data)
 
 
+def report_table(name, folder):
+    for tool in ["torchsvm", "intelex"] + ["sklearn"] * (name not in SLOW_IN_SKLEARN):
+        row = in_own_process(measure_table, tool, name, folder)
+        times = f"fit {row['fit']:.2f} s, predict {row['predict']:.3f} s"
+        print(f"{name:10} {tool:9} {row['accuracy']:.2f}%, {times}", flush=True)
+
+
 def tiny():
     import torchsvm
 
@@ -141,11 +148,9 @@ def add_options(parser):
 
 def run(arguments):
     for name in arguments.tables:
-        if name not in TABLES:
-            tiny() if name == "tiny" else middling(arguments.data)
-            continue
-        tools = ["torchsvm", "intelex"] + ["sklearn"] * (name not in SLOW_IN_SKLEARN)
-        for tool in tools:
-            row = in_own_process(measure_table, tool, name, arguments.data)
-            times = f"fit {row['fit']:.2f} s, predict {row['predict']:.3f} s"
-            print(f"{name:10} {tool:9} {row['accuracy']:.2f}%, {times}", flush=True)
+        if name == "tiny":
+            tiny()
+        elif name == "middling":
+            middling(arguments.data)
+        else:
+            report_table(name, arguments.data)

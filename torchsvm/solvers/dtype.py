@@ -12,13 +12,13 @@ from torchsvm.data.dataset import OVERFLOW
 from torchsvm.data.errors import DataError
 from torchsvm.nn.kernels import traits_of
 from torchsvm.settings import Settings
+from torchsvm.solvers.newton.needs import GAP_PER_TOL
 from torchsvm.tasks import Task
 from torchsvm.tiles.origin import mean_without_outliers
 
 EPS = torch.finfo(torch.float32).eps
 TINY_WORK = 1 << 24  # multiply-adds in a Gram matrix for which float64 costs nothing
 SMALL_VALUES = 1 << 20  # of all rows, for which it costs a linear model little
-PLANE_ROUNDING = 0.2  # of the tolerance: the gap at which its solver stops
 SAMPLE_ROWS = 256  # the usual row's size is needed only to within a factor of two
 SEARCHED_ROWS = 500_000  # for outliers; a fixed-size model's landmarks come from far fewer
 ROUNDING = 1e-4  # a relative error in rows or kernel values that no score will show
@@ -39,23 +39,22 @@ def needs_float64(
     settings: Settings, task: Task, data: Dataset, kernel: Any, solved: int, copies: int = 0
 ) -> bool:
     """`solved` rows share a dual problem, or 0 in a fixed-size model. Up to `copies` are merged."""
-    exact = solved > 0
-    if traits_of(kernel).form == "table":
+    exact, form = solved > 0, traits_of(kernel).form
+    if form == "table":
         return bool(kernel.values.dtype == np.float64)
     sample = _sample(data)
     if sample.dtype == np.float64 and len(data) ** 2 * data.num_features <= TINY_WORK:
         return True
     # Where a plane fits all rows, their rounding times C is most of the objective.
     is_small = len(data) * data.num_features <= SMALL_VALUES
-    is_plane = traits_of(kernel).form == "linear" and not exact
-    if is_plane and is_small and EPS * settings.C * len(data) > settings.tol * PLANE_ROUNDING:
+    is_plane = form == "linear" and not exact
+    if is_plane and is_small and EPS * settings.C * len(data) > settings.tol * GAP_PER_TOL:
         return True
     sample = sample.astype(np.float64)
     length = float((sample * sample).sum()) / sample.shape[0]
     spread = length if data.is_sparse else float(sample.var(0).sum())
     if EPS * math.sqrt(length) > ROUNDING * math.sqrt(spread) > 0:  # far from the origin
         return True
-    form = traits_of(kernel).form
     size = 1.0  # of the numbers that a kernel value is rounded against
     if form == "gaussian":
         size += float(kernel.gamma) * spread

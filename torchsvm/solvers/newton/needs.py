@@ -1,4 +1,4 @@
-"""How many rows the Newton solver keeps, and the memory that they take."""
+"""How close the Newton solver must get, how many rows it keeps, and the memory that they take."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ from torchsvm.data import Dataset
 from torchsvm.settings import Settings
 from torchsvm.tasks import Task
 
+GAP_PER_TOL = 0.2  # the default tol then promises an objective within 2% of the optimum
 LEAST_ROWS = 1 << 16  # a step on fewer is hardly quicker, and more rounds would follow
 ROWS_PER_WEIGHT = 32  # a model of as many rows hardly overfits them
 AMPLE = 4  # times as many, and a round rarely overshoots

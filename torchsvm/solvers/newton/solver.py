@@ -24,7 +24,6 @@ from torchsvm.solvers.sgd.solver import TRIAL_ROWS, TRIAL_ROWS_PER_FEATURE, memo
 from torchsvm.solvers.sgd.whitening import column_moments
 from torchsvm.solvers.solver import Machine, Ranks, Solver, State
 
-GAP_PER_TOL = 0.2  # the default tol then promises an objective within 2% of the optimum
 ROUNDINGS = 1000  # of the objective; a smaller gap would drown in them
 WORST_OUTPUT = 5  # times that; a few slow outputs of thousands should not hold up the others
 ROUGH = 50  # times that, for a model that only calibrates or starts the next round
@@ -158,7 +157,7 @@ class NewtonSolver(Solver):
     def _goal(self) -> float:
         """The duality gap to stop at, as a share of the objective."""
         return max(
-            GAP_PER_TOL * self.plan.settings.tol, ROUNDINGS * torch.finfo(self.like.dtype).eps
+            needs.GAP_PER_TOL * self.plan.settings.tol, ROUNDINGS * torch.finfo(self.like.dtype).eps
         )
 
     def _fit_features(self, data: Dataset) -> None:
